@@ -1,0 +1,30 @@
+"""The command line: arguments and exit status."""
+
+import gc
+import os
+import signal
+import sys
+
+
+def main() -> None:
+    # Collecting garbage while torch is imported, and tearing it down at exit, would cost a third of a scan.
+    gc.disable()
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    from normaudit.cli.app import app
+
+    status = 0
+    try:
+        app(prog_name="normaudit")
+    except SystemExit as stop:
+        status = stop.code if isinstance(stop.code, int) else 2 * bool(stop.code)
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        status = 2  # 1 would read as "findings"
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except OSError:
+        status = 2
+    os._exit(status)

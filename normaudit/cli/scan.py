@@ -1,0 +1,132 @@
+"""`normaudit scan` and `normaudit init`."""
+
+import io
+import os
+import sys
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from normaudit.catalogue import rule_names
+from normaudit.cli.shared import Level, Session, console, progress_line, write_file
+from normaudit.findings import AuditError, ModelReport, Report, relative_path
+
+Targets = Annotated[
+    list[str] | None,
+    typer.Argument(
+        help="model.py, model.py:Name, a notebook, a folder or package.module:callable.", show_default=False
+    ),
+]
+
+
+class Format(str, Enum):
+    text = "text"
+    json = "json"
+    sarif = "sarif"
+    github = "github"
+    gitlab = "gitlab"
+    markdown = "markdown"
+
+
+def targets_or_default(session: Session, targets: list[str] | None) -> list[str]:
+    return targets or list(session.config.targets) or [str(session.config.folder)]
+
+
+def scan(
+    session: Session,
+    targets: Targets = None,
+    form: Annotated[Format, typer.Option("--format", help="What to print.")] = Format.text,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the report to this file.")] = None,
+    fail_on: Annotated[
+        Level | None, typer.Option(help="The least severity that gives exit status 1 (warning).")
+    ] = None,
+    select: Annotated[list[str] | None, typer.Option(help="Report only these rules, separated by commas.")] = None,
+    ignore: Annotated[list[str] | None, typer.Option(help="Leave out these rules.")] = None,
+    baseline: Annotated[Path | None, typer.Option(help="Leave out the findings recorded in this file.")] = None,
+    update_baseline: Annotated[
+        bool, typer.Option("--update-baseline", help="Record today's findings in the baseline.")
+    ] = False,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="List the script's lines that were passed over.")
+    ] = False,
+) -> int:
+    """Find what will hurt training. Arguments after `--` go to the training script."""
+    from normaudit.project import gate
+    from normaudit.project.files import find_root
+    from normaudit.report import documents, text
+    from normaudit.run.scan import scan_targets
+
+    config, root = session.config, find_root(Path.cwd())
+    chosen = rule_names(select) if select else config.select
+    ignored = {*rule_names(ignore or ()), *(rule for rule in config.ignore if not select or rule not in chosen)}
+    baseline = baseline or config.baseline
+    if update_baseline and baseline is None:
+        raise AuditError("--update-baseline needs a file: pass --baseline FILE")
+    if output and output.suffix in (".py", ".ipynb"):
+        raise AuditError(f"--output would overwrite the source file {output}")
+    if baseline and (baseline.exists() or not update_baseline):
+        gate.with_baseline(Report(()), baseline, root)  # refuses a wrong file before any work is done
+    with progress_line() as progress:
+        report, files = scan_targets(
+            targets_or_default(session, targets), config, session.limits, progress, not no_cache
+        )
+    report = gate.selected(gate.with_suppressions(report, files), chosen, ignored, config.severity)
+    if baseline:
+        if update_baseline and not (report.incomplete and baseline.exists()):
+            write_file(baseline, gate.baseline_text(report, root))
+        report = gate.with_baseline(report, baseline, root)
+
+    document = None if form is Format.text else documents.FORMATS[form.value](report, root)
+    if output:
+        if document is None:
+            buffer = io.StringIO()
+            text.print_report(console(file=buffer, color_system=None), report, verbose)
+            document = buffer.getvalue()
+        write_file(output, document)
+        text.line(console(stderr=True), text.summary(report))
+    elif document is None:
+        text.print_report(console(), report, verbose)
+    else:
+        sys.stdout.write(document)
+    if form is Format.github and (job_summary := os.environ.get("GITHUB_STEP_SUMMARY")):
+        with open(job_summary, "a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(documents.to_markdown(report, root))
+    return report.exit_status(fail_on.value if fail_on else config.fail_on)
+
+
+def init(session: Session, targets: Targets = None) -> int:
+    """Write what a scan finds out about the models to normaudit.toml, so that a team can pin it."""
+    import tomli_w
+
+    from normaudit.report import text
+    from normaudit.run.scan import scan_targets
+
+    path = Path("normaudit.toml")
+    if session.config.source and session.config.folder == Path.cwd():
+        raise AuditError(f"{session.config.source} already has normaudit's settings; edit or remove them")
+    with progress_line() as progress:
+        report, _ = scan_targets(targets or ["."], session.config, session.limits, progress, True)
+    models = {model.target: table for model in report.models if model.target and (table := _pinned(model, session))}
+    given = [relative_path(target) if Path(target).exists() else target for target in targets or ["."]]
+    write_file(path, tomli_w.dumps({"targets": given, **({"models": models} if models else {})}))
+    text.line(console(), f"Wrote {path} for {len(report.models)} models. {text.summary(report)}")
+    for model in report.incomplete:
+        text.line(console(), f"{model.name} ({model.location}): {model.reason}")
+    return 2 * bool(report.incomplete)
+
+
+def _pinned(model: ModelReport, session: Session) -> dict[str, Any]:
+    setup, flags = model.setup, session.config.flags
+    batch = setup.batch_size.value and setup.batch_size.value * (setup.views.value or 1)
+    table = {
+        "batch-size": batch,
+        "devices": setup.devices.value,
+        "contrastive": setup.contrastive.value,
+        "args": {name: value for name, value in flags.get("args", {}).items() if value is not None},
+        "inputs": [str(spec) for spec in flags.get("inputs", ())],
+        "script-args": list(flags.get("script_args", ())),
+    }
+    return {key: value for key, value in table.items() if value}

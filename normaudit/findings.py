@@ -1,0 +1,187 @@
+"""The values that a scan returns."""
+
+from __future__ import annotations
+
+import hashlib
+import html
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    import pandas
+
+Severity = Literal["note", "warning", "error"]
+Status = Literal["audited", "partial", "failed"]
+SEVERITIES: tuple[Severity, ...] = ("note", "warning", "error")
+
+
+def relative_path(file: str | Path, start: str | Path = os.curdir) -> str:
+    same_drive = Path(file).absolute().drive == Path(start).absolute().drive
+    return Path(os.path.relpath(file, start) if same_drive else file).as_posix()
+
+
+@dataclass(frozen=True, order=True)
+class Location:
+    """A line of source. `file` is absolute; `path` is what users see."""
+
+    file: str
+    line: int
+
+    @property
+    def path(self) -> str:
+        return relative_path(self.file)
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}"
+
+
+class AuditError(Exception):
+    """Something that the user can put right. Shown as a message, never as a traceback."""
+
+    def __init__(self, message: str, location: Location | None = None) -> None:
+        super().__init__(message, location)
+        self.message = message
+        self.location = location
+
+    def __str__(self) -> str:
+        return f"{self.location}: {self.message}" if self.location else self.message
+
+
+@dataclass(frozen=True)
+class Fact:
+    """One value of the set-up, and the line or flag that it came from."""
+
+    value: Any = None
+    source: Location | str | None = None
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How a model is trained. A value of None means unknown."""
+
+    batch_size: Fact = Fact()
+    views: Fact = Fact()
+    devices: Fact = Fact()
+    parallel: Fact = Fact()
+    sync_bn: Fact = Fact()
+    drop_last: Fact = Fact()
+    dataset_size: Fact = Fact()
+    loss: Fact = Fact()
+    contrastive: Fact = Fact()
+    optimizer: Fact = Fact()
+    pretrained: Fact = Fact()
+    weights: Fact = Fact()
+    inputs: Fact = Fact()
+    stand_ins: Fact = Fact()
+    sketched: Fact = Fact()
+
+    def items(self) -> Iterator[tuple[str, Fact]]:
+        return ((f.name, getattr(self, f.name)) for f in fields(self))
+
+    @property
+    def several_devices(self) -> bool:
+        return self.devices.value > 1 if self.devices.value else bool(self.parallel.value)
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """What would repair a finding, for `fix` to plan from. `ops` index the trace."""
+
+    action: str
+    ops: tuple[int, ...]
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    severity: Severity
+    cause: str
+    advice: str
+    location: Location | None
+    modules: tuple[str, ...] = ()
+    related: tuple[Location, ...] = ()
+    evidence: Mapping[str, Any] = field(default_factory=dict)
+    remedy: Remedy | None = field(default=None, repr=False)
+    model: str = ""
+
+    @property
+    def message(self) -> str:
+        return f"{self.cause}; {self.advice}"
+
+    @property
+    def file(self) -> str | None:
+        return self.location.path if self.location else None
+
+    @property
+    def line(self) -> int | None:
+        return self.location.line if self.location else None
+
+    def reaches(self, severity: Severity) -> bool:
+        return SEVERITIES.index(self.severity) >= SEVERITIES.index(severity)
+
+    def fingerprint(self, root: str | Path = os.curdir) -> str:
+        """An identity that survives moved lines and changed measurements."""
+        path = relative_path(self.location.file, root) if self.location else ""
+        return hashlib.sha256("\0".join((self.rule, path, self.model, *self.modules[:1])).encode()).hexdigest()[:32]
+
+    def __str__(self) -> str:
+        return f"{self.location or self.model}: {self.severity}[{self.rule}] {self.message}"
+
+
+@dataclass(frozen=True)
+class ModelReport:
+    name: str
+    location: Location | None
+    status: Status = "audited"
+    reason: str | None = None
+    setup: Setup = Setup()
+    findings: tuple[Finding, ...] = ()
+    failed_at: Location | None = None
+    skipped_rules: tuple[str, ...] = ()
+    never_ran: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    target: str | None = None  # names this model on the command line
+
+
+@dataclass(frozen=True)
+class Report:
+    """`unused` holds classes that no training script builds and that could not be built from guesses."""
+
+    models: tuple[ModelReport, ...]
+    unused: tuple[ModelReport, ...] = ()
+    baselined: int = 0
+    suppressed: int = 0
+    comment_findings: tuple[Finding, ...] = ()
+
+    @property
+    def findings(self) -> list[Finding]:
+        found = [finding for model in self.models for finding in model.findings] + list(self.comment_findings)
+        return sorted(found, key=lambda f: (f.location or Location("", 0), f.rule, f.model, f.modules))
+
+    @property
+    def incomplete(self) -> list[ModelReport]:
+        return [model for model in self.models if model.status != "audited"]
+
+    def exit_status(self, fail_on: Severity = "warning") -> int:
+        if self.incomplete or not self.models:
+            return 2
+        return int(any(finding.reaches(fail_on) for finding in self.findings))
+
+    def to_frame(self) -> pandas.DataFrame:
+        import pandas
+
+        columns = ["rule", "severity", "model", "file", "line", "modules", "message", "evidence"]
+        return pandas.DataFrame([[getattr(f, name) for name in columns] for f in self.findings], columns=columns)
+
+    def __str__(self) -> str:
+        gaps = [f"{model.name}: {model.status}: {model.reason}" for model in self.incomplete]
+        return "\n".join([*map(str, self.findings), *gaps]) or "No findings."
+
+    def _repr_html_(self) -> str:
+        items = "".join(f"<li>{html.escape(line)}</li>" for line in str(self).splitlines())
+        return f"<ul>{items}</ul>"

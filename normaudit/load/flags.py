@@ -1,0 +1,100 @@
+"""Gives a script's argument parser the user's flags, and something workable for what it requires."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from normaudit.findings import AuditError
+from normaudit.load.runtime import Finished
+from normaudit.load.unknown import Unknown, stand_in
+
+_CONFIG_FLAG = re.compile(r"config|cfg|^opt$|yaml|hparams|^conf$|^c$")
+_CONFIG_FILE = re.compile(r"\.(ya?ml|json|toml)$")
+
+
+@dataclass
+class Flags:
+    """`names` and `configs` steer the script towards the wanted model. `documented` is a launch command."""
+
+    given: tuple[str, ...]
+    names: Sequence[str] = ()
+    configs: Sequence[Path] = ()
+    documented: Sequence[str] = ()
+    any_config: Path | None = None
+    assumed: dict[str, Any] = field(default_factory=dict)
+    error: AuditError | None = None
+
+    def install(self) -> None:
+        parse = argparse.ArgumentParser.parse_known_args
+
+        def parse_known_args(parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None) -> Any:
+            for action in parser._actions:
+                self._relax(action)
+            for group in parser._mutually_exclusive_groups:
+                group.required = False
+            commands = next((a for a in parser._actions if isinstance(a, argparse._SubParsersAction)), None)
+            if commands and args is None and not set(sys.argv) & set(commands.choices):
+                args = [
+                    next((c for c in commands.choices if re.search("train|fit", c)), next(iter(commands.choices))),
+                    *sys.argv[1:],
+                ]
+            return parse(parser, args, namespace)
+
+        def refuse(parser: argparse.ArgumentParser, message: str) -> Any:
+            if not self.given:
+                raise ValueError(message)
+            self.error = AuditError(f"the script rejects the arguments after `--`: {message}")
+            raise Finished
+
+        argparse.ArgumentParser.parse_known_args = parse_known_args  # type: ignore[method-assign,assignment]
+        argparse.ArgumentParser.error = refuse  # type: ignore[method-assign,assignment]
+
+    def _relax(self, action: argparse.Action) -> None:
+        if isinstance(action, argparse._SubParsersAction) or action.nargs in (0, argparse.REMAINDER):
+            return
+        required, many = action.required and action.nargs != "*", action.nargs in ("+", "*")
+        value = None if set(action.option_strings) & set(self.given) else self._choose(action, required)
+        action.required = False
+        if required and not action.option_strings:
+            action.nargs = "*" if many else "?"
+        if value is not None:
+            action.default = [value] if many else value
+            self.assumed[(action.option_strings or [action.dest])[-1]] = value
+
+    def _choose(self, action: argparse.Action, required: bool) -> Any:
+        default = action.default
+        names_config = bool(_CONFIG_FILE.search(str(default))) or (
+            not default and bool(_CONFIG_FLAG.search(action.dest))
+        )
+        if names_config and self.configs and not re.search("data|deepspeed|ds_|log", action.dest):
+            return None if default and Path(str(default)).resolve() in self.configs else str(self.configs[0])
+        choices = list(action.choices or ())
+        wanted = [choice for choice in choices if _simplified(choice) in map(_simplified, self.names)]
+        if wanted and default not in wanted:
+            return wanted[0]
+        if not required and not (names_config and not default):
+            return None
+        for flag, value in zip(self.documented, self.documented[1:]):
+            for text in (
+                value if flag in action.option_strings else None,
+                *(w.partition("=")[2] for w in (flag, value) if w.partition("=")[0] in action.option_strings),
+            ):
+                if text and not re.search(r"[$<\[{]", text) and (not names_config or Path(text).exists()):
+                    return text
+        if names_config and self.any_config and (required or action.dest in ("config", "cfg", "config_file")):
+            return str(self.any_config)
+        if not required:
+            return None
+        if choices:
+            return choices[0]
+        return stand_in(action.dest) if action.type in (int, float) else Unknown(action.dest, adopts=True)
+
+
+def _simplified(name: Any) -> str:
+    return re.sub(r"[\W_]", "", str(name)).lower()

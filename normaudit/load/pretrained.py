@@ -1,0 +1,89 @@
+"""Withholds downloaded weights, and marks the parameters that would have received them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.model_zoo
+from torch import nn
+
+from normaudit.load.stage import site_of
+from normaudit.load.unknown import Unknown
+from normaudit.trace import frames
+from normaudit.trace.example import tensors_in
+from normaudit.trace.origins import Init, note_init
+
+_MAX_LOADED_BYTES = 200_000_000
+
+
+class Withheld(OrderedDict[str, Any]):
+    """An empty checkpoint, with every key that code might look for."""
+
+    def __missing__(self, key: str) -> Any:
+        return Withheld() if any(word in key for word in ("state", "model", "net", "weights")) else Unknown(key)
+
+    def pop(self, key: Any, *default: Any) -> Any:  # type: ignore[override]
+        return super().pop(key, None)
+
+    def __delitem__(self, key: Any) -> None:
+        self.pop(key)
+
+
+def _pretrained_here() -> Init:
+    caller = next((f for f in frames.walk(sys._getframe(1)) if frames.is_users(f.f_code.co_filename)), None)
+    return Init("pretrained", site_of(caller) if caller else None, pretrained=True)
+
+
+def mark_pretrained(module: nn.Module) -> None:
+    init = _pretrained_here()
+    for parameter in module.parameters():
+        if not nn.parameter.is_lazy(parameter):
+            note_init(parameter, init)
+
+
+class Checkpoints:
+    def __init__(self, active: Callable[[], bool]) -> None:
+        self._active = active
+        self._awaited = False  # code often copies a checkpoint into another dict before it loads it
+
+    def withhold(self, *args: Any, **kwargs: Any) -> Withheld:
+        self._awaited = True
+        return Withheld()
+
+    def install(self) -> None:
+        read, load = torch.load, nn.Module.load_state_dict
+
+        def torch_load(file: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self._active() or hasattr(file, "read"):
+                return read(file, *args, **kwargs)
+            if not os.path.isfile(os.fspath(file)) or os.path.getsize(file) > _MAX_LOADED_BYTES:
+                return self.withhold()
+            contents = read(file, "cpu", weights_only=kwargs.get("weights_only", True))
+            init = _pretrained_here()
+            for tensor in tensors_in(contents):
+                note_init(tensor, init)
+            return contents
+
+        def load_state_dict(module: nn.Module, state: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self._active() or not (self._awaited or isinstance(state, Withheld | Unknown)):
+                return load(module, state, *args, **kwargs)
+            self._awaited = False
+            mark_pretrained(module)
+            return nn.modules.module._IncompatibleKeys([], [])
+
+        def hub_load(repository: str, name: str, *args: Any, **kwargs: Any) -> Any:
+            if not repository.startswith("pytorch/vision"):
+                raise ImportError(f"a scan does not download {repository} from torch.hub")
+            import torchvision
+
+            return torchvision.models.get_model_builder(name)(*args, **kwargs)
+
+        torch.load, torch.save = torch_load, lambda *args, **kwargs: None  # type: ignore[assignment]
+        nn.Module.load_state_dict = load_state_dict  # type: ignore[method-assign,assignment]
+        torch.hub.load_state_dict_from_url = torch.utils.model_zoo.load_url = self.withhold
+        torch.hub.load = hub_load  # type: ignore[assignment]

@@ -1,0 +1,216 @@
+"""Stand-ins for Lightning and the Hugging Face Trainer, which run one step of the user's training code."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from normaudit.load.hardware import Cluster, Wrapping
+from normaudit.load.runtime import Runtime
+from normaudit.load.unknown import Several, Unknown, is_unknown
+from normaudit.trace import frames
+
+
+class _Hyperparameters(dict[str, Any]):
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    __setattr__ = dict.__setitem__
+
+
+class _Hooks:
+    trainer: Any = Unknown("trainer")
+    logger: Any = Unknown("logger")
+    current_epoch = global_step = global_rank = local_rank = 0
+
+    @property
+    def hparams(self) -> Any:
+        return vars(self).setdefault("_hparams", _Hyperparameters())
+
+    @hparams.setter
+    def hparams(self, values: Any) -> None:
+        vars(self)["_hparams"] = values
+
+    def save_hyperparameters(self, *chosen: Any, **options: Any) -> None:
+        for frame in frames.walk(sys._getframe(1)):
+            if frame.f_code.co_name == "__init__" and frames.receiver(frame) is self:
+                arguments = inspect.getargvalues(frame)
+                values = {name: arguments.locals[name] for name in arguments.args[1:]}
+                self.hparams.update(values | arguments.locals.get(arguments.keywords or "", {}) | self.hparams)
+        for values in chosen:
+            if not isinstance(values, str):
+                self.hparams.update(values if hasattr(values, "keys") else vars(values))
+
+    def setup(self, *args: Any, **kwargs: Any) -> Any:
+        return None
+
+    log = log_dict = print = prepare_data = toggle_optimizer = untoggle_optimizer = clip_gradients = setup
+
+
+class LightningDataModule(_Hooks):
+    pass
+
+
+class LightningModule(_Hooks, nn.Module):
+    device = torch.device("cpu")
+    dtype = torch.float32
+    example_input_array = None
+    automatic_optimization = True
+
+    def optimizers(self, *args: Any, **kwargs: Any) -> Any:
+        return Unknown("optimizer")
+
+    lr_schedulers = optimizers
+
+    def manual_backward(self, loss: Any, *args: Any, **kwargs: Any) -> None:
+        loss.backward()
+
+    def all_gather(self, data: Any, *args: Any, **kwargs: Any) -> Any:
+        return data[None]
+
+    def freeze(self) -> None:
+        self.requires_grad_(False).eval()
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        model = _Trainer.runtime.call_with_defaults(cls)
+        model.load_state_dict(Unknown("checkpoint"))
+        return model
+
+
+class _Trainer:
+    runtime: ClassVar[Runtime]
+    cluster: ClassVar[Cluster]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(Unknown("trainer"), name)
+
+    def attempt(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return function(*args)
+        except Exception:
+            if not self.runtime.forgive():
+                raise
+            return Unknown("result")
+
+    def run_step(self, loader: Any, step: Callable[[Any], Any]) -> None:
+        batch = self.attempt(lambda: next(iter(loader)))
+        self.attempt(step, batch)
+        self.runtime.on_backward()
+        self.runtime.on_step_end()
+
+
+class LightningTrainer(_Trainer):
+    def __init__(self, *args: Any, **settings: Any) -> None:
+        asked = settings.get("devices", settings.get("gpus"))
+        count = len(asked) if hasattr(asked, "__len__") and not isinstance(asked, str | Unknown) else asked
+        parallel = any(
+            word in str(settings.get(key, "")).lower()
+            for key in ("strategy", "accelerator")
+            for word in ("ddp", "fsdp")
+        )
+        if type(count) is int and count > 0:
+            nodes = settings.get("num_nodes", 1)
+            self.cluster.note_devices(count * (nodes if type(nodes) is int else 1))
+        parallel = parallel or count == -1 or isinstance(count, Several)
+        self.world_size = self.num_devices = self.devices = (
+            self.cluster.count if parallel or self.cluster.devices.value else 1
+        )
+        self.synchronised = settings.get("sync_batchnorm") is True
+        self.location = frames.user_location(sys._getframe(1))
+
+    @classmethod
+    def from_argparse_args(cls, args: Any, **settings: Any) -> LightningTrainer:
+        return cls(**vars(args) | settings)
+
+    @staticmethod
+    def add_argparse_args(parser: Any) -> Any:
+        return parser
+
+    def fit(self, model: Any, train_dataloaders: Any = None, *args: Any, datamodule: Any = None, **kwargs: Any) -> None:
+        if not isinstance(model, nn.Module):
+            return
+        module: Any = model
+        loader = kwargs.get("train_dataloader", train_dataloaders)
+        source = next((one for one in (datamodule, loader) if hasattr(one, "train_dataloader")), module)
+        for owner in {id(one): one for one in (source, module)}.values():
+            self.attempt(setattr, owner, "trainer", self)
+            self.attempt(lambda one: one.setup("fit"), owner)
+        if source is not module or loader is None:
+            loader = self.attempt(lambda: source.train_dataloader())
+        if self.synchronised:
+            nn.SyncBatchNorm.convert_sync_batchnorm(module)
+        if self.world_size > 1:
+            self.cluster.initialized = True
+            self.cluster.wrappings.append(Wrapping("DistributedDataParallel", module, self.location, None))
+        self.attempt(lambda: module.configure_optimizers())
+        if not _lightning_keeps_modes():
+            module.train()
+        for hook in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
+            self.attempt(getattr(module, hook, lambda: None))
+        step = getattr(module, "training_step", module)
+        self.run_step(loader, lambda batch: step(batch, *[0] * (len(inspect.signature(step).parameters) - 1)))
+
+
+def _lightning_keeps_modes() -> bool:
+    """Lightning called `train()` on the whole model until 2.2."""
+    installed = (
+        d.version for name in ("lightning", "pytorch-lightning") for d in importlib.metadata.distributions(name=name)
+    )
+    return any(tuple(map(int, version.split(".")[:2])) >= (2, 2) for version in installed)
+
+
+def lightning_cli(model_class: Any = None, datamodule_class: Any = None, *args: Any, **kwargs: Any) -> Any:
+    build = _Trainer.runtime.call_with_defaults
+    cli: Any = Unknown("cli")
+    cli.trainer = LightningTrainer(**kwargs.get("trainer_defaults", {}))
+    cli.model, cli.datamodule = (
+        build(kind) if isinstance(kind, type) else None for kind in (model_class, datamodule_class)
+    )
+    cli.trainer.fit(cli.model, datamodule=cli.datamodule)
+    return cli
+
+
+class HuggingFaceTrainer(_Trainer):
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        *_: Any,
+        **rest: Any,
+    ) -> None:
+        self.model = rest["model_init"]() if model is None and rest.get("model_init") else model
+        self.args, self.data_collator, self.train_dataset = args, data_collator, train_dataset
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        size = getattr(self.args, "per_device_train_batch_size", 8)
+        drop_last = getattr(self.args, "dataloader_drop_last", False)
+        collate = None if is_unknown(self.data_collator) else self.data_collator
+        loader = DataLoader(self.train_dataset, size, shuffle=True, collate_fn=collate, drop_last=drop_last)
+        self.model.train()
+        self.run_step(loader, lambda batch: self.compute_loss(self.model, batch))
+        return Unknown("result")
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return model(inputs) if is_unknown(inputs) else model(**inputs)
+
+
+def install(runtime: Runtime, cluster: Cluster) -> None:
+    _Trainer.runtime, _Trainer.cluster = runtime, cluster
+    Unknown.known_parts.update(
+        LightningModule=LightningModule,
+        LightningDataModule=LightningDataModule,
+        Trainer=LightningTrainer,
+        LightningCLI=lightning_cli,
+    )

@@ -1,0 +1,231 @@
+"""Stand-ins for values that a rehearsal cannot have: missing packages, data, and run-time sizes."""
+
+from __future__ import annotations
+
+import dis
+import operator
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+from torch import nn
+
+from normaudit.project.constants import snake_case
+
+SIZE = 96  # divisible by usual head and group counts, and an unusual batch size
+_BY_NAME: list[tuple[str, Any]] = [
+    (r"drop|^p$", 0.1),
+    (r"(^|_)eps(ilon)?$", 1e-5),
+    (r"(^|_)(lr|learning_rate|weight_decay|wd)$", 1e-3),
+    (r"momentum|temperature|^tau$|^std$", 0.1),
+    (r"layers$|^n_?layer$|depth$|blocks$|stages$|^n_?repeats?$|ratio$|factor$|^scale$|^expansion$", 2),
+    (r"heads?$", 4),
+    (r"kernel|^ks?$", 3),
+    (r"patch", 8),
+    (r"^(stride|groups|dilation|padding|epochs?|n_?epochs|num_epochs)$", 1),
+    (r"^(in|input|img|image|n|num)_?(ch(an(nel)?s?)?|nc|colors)$|^nc$|^c_?in$|^channels$", 3),
+    (r"classes$|^n_?class$|labels$|actions$", 10),
+    (r"rank$|(^|_)(pad|padding|blank|bos|eos|sos)(_token)?_(id|idx|index)$|^seed$", 0),
+]
+_MODULE_BASE = re.compile(r"(?<!Data)Module$|Model$|Net$|Layer$|Block$|Backbone$|Encoder$|Decoder$")
+
+
+def typical_value(name: str) -> Any:
+    return next((value for pattern, value in _BY_NAME if re.search(pattern, snake_case(name))), SIZE)
+
+
+class Unknown(int):
+    """Acts as a number, an object, a container or a base class, and whatever comes of it is Unknown too.
+
+    A string that it is compared with becomes its value, so a required choice takes the first branch offered.
+    """
+
+    on_call: ClassVar[Callable[[Unknown, tuple[Any, ...], dict[str, Any]], Any]]
+    known_parts: ClassVar[dict[str, Any]] = {}
+    _path: str
+    _package: str | None
+    _adopts: bool
+    _text: str | None
+
+    def __new__(cls, path: str = "", package: str | None = None, value: int = SIZE, adopts: bool = False) -> Unknown:
+        self = super().__new__(cls, value)
+        self._path, self._package, self._adopts, self._text = path, package, adopts, None
+        return self
+
+    def _part(self, name: str) -> Any:
+        if self._package and name in self.known_parts:
+            return self.known_parts[name]
+        return stand_in(f"{self._path}.{name}", self._package)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return vars(self).setdefault(name, self._part(name))
+
+    def __getitem__(self, key: Any) -> Any:
+        return (
+            vars(self).setdefault(key, self._part(key)) if isinstance(key, str) else Unknown(self._path, self._package)
+        )
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if isinstance(key, str):
+            vars(self)[key] = value
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self).on_call(self, args, kwargs)
+
+    def __iter__(self) -> Iterator[Unknown]:
+        caller = sys._getframe(1)
+        opcode, count = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
+        return iter([self[0] for _ in range(count if dis.opname[opcode] == "UNPACK_SEQUENCE" else 1)])
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, str):
+            return isinstance(other, int | float) and int(self) == other
+        if self._adopts and self._text is None and other:
+            self._text = other
+        return other == self._text
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type, ...]:
+        if any(isinstance(base, type) and issubclass(base, nn.Module) for base in bases):
+            return ()
+        first = next(base for base in bases if isinstance(base, Unknown))
+        return () if first is not self else (_MissingModule if _MODULE_BASE.search(self._path) else _MissingBase,)
+
+    def get(self, key: Any = None, *default: Any, **named: Any) -> Any:
+        return default[0] if default else self[key]
+
+    def keys(self) -> list[Any]:
+        return []
+
+    values = items = keys
+    __hash__ = int.__hash__
+
+    def lower(self) -> Unknown:
+        return self
+
+    upper = strip = __enter__ = __next__ = __neg__ = lower
+
+    def __exit__(self, *error: Any) -> bool:
+        return False
+
+    __contains__ = __instancecheck__ = __subclasscheck__ = __bool__ = __exit__
+
+    def __len__(self) -> int:
+        return SIZE
+
+    def __deepcopy__(self, memo: Any) -> Unknown:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+    def __fspath__(self) -> str:
+        return str(self)
+
+    def __str__(self) -> str:
+        return self._text or int.__repr__(self)
+
+
+class UnknownFloat(float):
+    pass
+
+
+def _arithmetic(operation: Callable[[Any, Any], Any], reflected: bool) -> Callable[[Unknown, Any], Any]:
+    def method(self: Unknown, other: Any) -> Any:
+        mine: Any = int(self)
+        if isinstance(other, tuple | list | str) and operation is operator.add:
+            mine = str(self) if isinstance(other, str) else type(other)([self])
+        elif isinstance(other, int | float):
+            other = int(other) if isinstance(other, int) else float(other)
+        elif not isinstance(other, tuple | list) or operation is not operator.mul:
+            return self if isinstance(other, str) else NotImplemented
+        result = operation(other, mine) if reflected else operation(mine, other)
+        if isinstance(result, int):
+            return Unknown(self._path, self._package, result)
+        return UnknownFloat(result) if isinstance(result, float) else result
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "floordiv", "truediv", "mod"):
+    setattr(Unknown, f"__{_name}__", _arithmetic(getattr(operator, _name), False))
+    setattr(Unknown, f"__r{_name}__", _arithmetic(getattr(operator, _name), True))
+
+
+def stand_in(path: str, package: str | None = None) -> Any:
+    value = typical_value(path.rpartition(".")[2])
+    return (
+        Unknown(path, package, value)
+        if isinstance(value, int)
+        else value
+        if package is None
+        else Unknown(path, package)
+    )
+
+
+def is_unknown(value: Any) -> bool:
+    return isinstance(value, Unknown | UnknownFloat)
+
+
+def holds_unknown(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return any(map(holds_unknown, value)) if isinstance(value, tuple | list) else isinstance(value, Unknown)
+
+
+class _MissingBase:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(Unknown(type(self).__name__), name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return Unknown(type(self).__name__)
+
+
+class _MissingModule(nn.Module):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+
+class Several(int):
+    """A device count that nobody has stated. It divides like 1, and it takes the `> 1` branch."""
+
+    def __new__(cls) -> Several:
+        return super().__new__(cls, 1)
+
+    def __gt__(self, other: Any) -> bool:
+        return bool(other < 2)
+
+    def __ge__(self, other: Any) -> bool:
+        return bool(other <= 2)
+
+    def __lt__(self, other: Any) -> bool:
+        return not self >= other
+
+    def __le__(self, other: Any) -> bool:
+        return not self > other
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Several)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __mul__(self, other: Any) -> Any:
+        return self if isinstance(other, int) and int(other) == 1 else 1 * other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Several, ()
+
+    __rmul__ = __mul__
+    __hash__ = int.__hash__

@@ -1,0 +1,275 @@
+"""Everything that the rules may read about one model. An experiment runs when a rule first asks for its result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from normaudit.findings import AuditError, Fact, Location, Setup
+from normaudit.load.sizing import fit
+from normaudit.load.subject import Subject, example_of_parts, find_example, materialize_lazy
+from normaudit.options import Thresholds
+from normaudit.probe import experiments, learnability, sequence, signal
+from normaudit.probe.statistics import Meter, Stats
+from normaudit.probe.weights import Weights, summarize
+from normaudit.trace import deferred, frames
+from normaudit.trace.example import Example
+from normaudit.trace.graph import Op, Trace
+from normaudit.trace.objective import Negatives, Use, find_negatives
+from normaudit.trace.origins import built_at, init_of
+from normaudit.trace.queries import Block, consumers, keeps_values, residual_blocks, weights_of
+from normaudit.trace.recorder import record
+from normaudit.trace.state import preserved, seeded
+from normaudit.trace.table import Kind
+
+
+@dataclass(eq=False)
+class Examination:
+    subject: Subject
+    example: Example
+    trace: Trace
+    measured: dict[Op, Stats]
+    unwritten: dict[str, float] = field(default_factory=dict)  # parameter names, with the share never written
+    obstacle: AuditError | None = None  # why the model could only be run in parts
+    _weights: dict[Op, Weights] = field(default_factory=dict)
+
+    @property
+    def model(self) -> nn.Module:
+        return self.subject.model
+
+    @property
+    def setup(self) -> Setup:
+        return self.subject.setup
+
+    @property
+    def thresholds(self) -> Thresholds:
+        return self.subject.options.thresholds
+
+    def stats(self, op: Op) -> Stats | None:
+        while op not in self.measured and keeps_values(op) and op.sources:
+            op = op.source
+        return self.measured.get(op)
+
+    def weights(self, parameter: Op) -> Weights:
+        if parameter not in self._weights:
+            self._weights[parameter] = summarize(parameter)
+        return self._weights[parameter]
+
+    def place(self, op: Op) -> Location | None:
+        """Where to report an op: the line that built its layer, or for a functional call that call's line."""
+        in_own_code = op.location and op.module is not None and self._is_functional(op)
+        return op.location if in_own_code else built_at(op.module) or op.location or self.subject.location
+
+    def _is_functional(self, op: Op) -> bool:
+        assert op.location and op.module is not None
+        code = getattr(getattr(type(op.module).forward, "__wrapped__", type(op.module).forward), "__code__", None)
+        is_layer = isinstance(
+            op.module,
+            nn.modules.batchnorm._NormBase | nn.LayerNorm | nn.GroupNorm | nn.Linear | nn.modules.conv._ConvNd,
+        )
+        return (
+            code is not None
+            and frames.is_users(code.co_filename)
+            and frames.is_users(op.location.file)
+            and not is_layer
+        )
+
+    def uses(self, op: Op) -> list[Use]:
+        """The calls that take an op's values next, in the model or in the training step after it."""
+        inside = [
+            user
+            for user in consumers(op)
+            if user.inputs[0].from_input and (user.kind is not Kind.LOSS or _comes_from(user.inputs[0], op))
+        ]
+        found = [Use(u.spec, self.place(u), u.inputs[0].channels and u.inputs[0].channels.dim == 1) for u in inside]
+        returned = [index for index, output in enumerate(self.trace.outputs) if _comes_from(output, op)]
+        return found + [use for index in returned for use in self.subject.step.uses.get(index, ())]
+
+    def is_returned(self, op: Op) -> bool:
+        return any(_comes_from(output, op) for output in self.trace.outputs)
+
+    @cached_property
+    def is_trained(self) -> bool:
+        counters = (
+            m.num_batches_tracked for m in self.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)
+        )
+        has_run = any(count is not None and int(count) > 100 for count in counters)
+        from_hub = self.subject.stage is None and bool(
+            getattr(getattr(self.model, "config", None), "_name_or_path", "")
+        )
+        return self.subject.is_trained or has_run or from_hub
+
+    def is_pretrained(self, layer: Op) -> bool:
+        return any((init := init_of(weight.value)) and init.pretrained for weight in weights_of(layer)[:1])
+
+    @cached_property
+    def unjudged(self) -> set[Op]:
+        """The ops whose values say nothing, because weights before them are not those that training will have."""
+        found: set[Op] = set()
+        for op in self.trace.ops if not self.subject.is_trained else ():
+            stands_in = op.weight and (self.is_pretrained(op) or any(w.path in self.unwritten for w in weights_of(op)))
+            if stands_in or any(source in found for source in op.inputs):
+                found.add(op)
+        return found
+
+    @cached_property
+    def levels(self) -> dict[Op, signal.Level]:
+        def restarts(layer: Op) -> bool:
+            own = weights_of(layer)
+            return self.is_pretrained(layer) or any(w.path in self.unwritten or self.weights(w).is_zero for w in own)
+
+        return signal.levels(self.trace, self.measured, restarts)
+
+    @cached_property
+    def paths(self) -> list[list[Op]]:
+        return signal.main_path(self.trace, self.levels)
+
+    @cached_property
+    def on_main_path(self) -> set[Op]:
+        return {op for path in self.paths for op in path}
+
+    @cached_property
+    def runs(self) -> list[signal.Run]:
+        return signal.runs(self.paths, self.levels)
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        return residual_blocks(self.trace)
+
+    @cached_property
+    def negatives(self) -> Negatives | None:
+        contrasted = any(
+            use.spec.kind is Kind.LOSS and use.spec.name == "cross_entropy"
+            for uses in self.subject.step.uses.values()
+            for use in uses
+        )
+        return find_negatives(self.trace, contrasted) or self.subject.step.negatives
+
+    @cached_property
+    def eval_trace(self) -> Trace:
+        with experiments.in_mode(self.model, False):
+            return record(self.model, self.example)
+
+    @cached_property
+    def eval_dependence(self) -> float | None:
+        with experiments.in_mode(self.model, False):
+            return experiments.sample_dependence(self.model, self.example, self.eval_trace)
+
+    @cached_property
+    def future_leaks(self) -> list[sequence.Leak]:
+        return sequence.future_leaks(self.model, self.example, self.trace)
+
+    @cached_property
+    def padding_leaks(self) -> list[sequence.Leak]:
+        return sequence.padding_leaks(self.model, self.example, self.trace)
+
+    def dropout_shift(self, norms: list[Op]) -> dict[Op, float]:
+        return experiments.dropout_shift(self.model, self.example, norms)
+
+    def moved_rows(self, ops: list[Op]) -> list[set[int]]:
+        return experiments.moved_rows(self.model, self.example, ops)
+
+    def dead_chances(self, layers: dict[Op, bool]) -> dict[Op, float]:
+        return learnability.dead_chances(self.model, self.example, layers)
+
+    def stuck_weights(self, unit_dims: dict[str, int | None]) -> dict[str, learnability.Stuck]:
+        return learnability.stuck_weights(self.model, self.example, unit_dims)
+
+
+def _comes_from(op: Op, origin: Op) -> bool:
+    while op is not origin and keeps_values(op) and op.sources:
+        op = op.source
+    return op is origin
+
+
+@contextmanager
+def examine(subject: Subject) -> Iterator[Examination]:
+    """Probes a model in train mode. It is put back as it was on the way out."""
+    model = subject.model
+    example, obstacle = subject.example, None
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        example = example or find_example(model)
+        materialize_lazy(model, example)
+    with preserved(model), torch.enable_grad():
+        if not model.training:
+            model.train()
+        unwritten = _make_probeable(model)
+        meters: list[Meter] = []
+
+        def run(one: Example) -> Trace:
+            meters[:] = [Meter()]
+            return record(model, one, meters[0])
+
+        try:
+            example, trace = _working_example(subject, example, run)
+        except AuditError as error:
+            parts = None if subject.input_is_given else example_of_parts(model)
+            if parts is None or (trace := run(parts)).error:
+                raise
+            example, obstacle = parts, error
+        if example.guessed and not obstacle:
+            subject = replace(
+                subject,
+                setup=replace(subject.setup, inputs=Fact(example.describe(), "found by search; --input sets it")),
+            )
+        yield Examination(subject, example, trace, meters[0].finish(), unwritten, obstacle)
+
+
+def _working_example(
+    subject: Subject, example: Example | None, run: Callable[[Example], Trace]
+) -> tuple[Example, Trace]:
+    model = subject.model
+    failure = None
+    for source in ([example] if example else []) + ([] if subject.input_is_given else [None]):
+        try:
+            fitted, trace = fit(model, _probeable(model, source or find_example(model)), run)
+        except AuditError as error:
+            failure = failure or error
+            continue
+        if trace.error is None:
+            return fitted, trace
+        cause = frames.describe(trace.error)
+        failure = failure or AuditError(
+            f"the forward pass fails on {source.describe() if source else 'its input'} ({cause.message})",
+            cause.location,
+        )
+    assert failure
+    advice = "" if "needs" in failure.message else "; give one sample's shape with --input, or real batches with --data"
+    raise AuditError(failure.message + advice, failure.location)
+
+
+def _probeable(model: nn.Module, example: Example) -> Example:
+    like = next((p for p in model.parameters() if p.is_floating_point()), torch.zeros(()))
+    halves = (torch.float16, torch.bfloat16)
+    return example.map(
+        lambda t, _: t.to(like.dtype) if t.dtype in halves or (example.guessed and t.is_floating_point()) else t
+    ).map(lambda t, _: t.to(like.device) if t.is_floating_point() or t.ndim > 1 else t)
+
+
+def _make_probeable(model: nn.Module) -> dict[str, float]:
+    """Widens half precision, and gives unwritten parameters ordinary values so that the rest can be judged."""
+    unwritten = {}
+    for module in model.modules():
+        for name, buffer in module._buffers.items():
+            if buffer is not None and buffer.dtype in (torch.float16, torch.bfloat16):
+                module._buffers[name] = buffer.float()
+    with seeded():
+        for name, parameter in model.named_parameters():
+            if parameter.is_meta:
+                raise AuditError(f"{name} is on the meta device, so it has no values to measure")
+            if parameter.dtype in (torch.float16, torch.bfloat16):
+                parameter.data = parameter.data.float()
+            values = deferred.values_of(parameter)
+            if parameter.is_floating_point() and math.isnan(float(values.sum())):
+                init = init_of(parameter)
+                if not (init and init.pretrained):
+                    unwritten[name] = float(values.isnan().float().mean())
+                spread = (parameter.numel() / len(parameter)) ** -0.5 if parameter.ndim > 1 else 0.1
+                parameter.data = torch.where(parameter.isnan(), torch.randn_like(parameter) * spread, parameter.data)
+    return unwritten

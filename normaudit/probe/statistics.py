@@ -1,0 +1,212 @@
+"""The one implementation of each per-call statistic, for scans, profiles and the checks of a fix.
+
+A large tensor costs one exact pass (per-channel sums) and one sample. Small ones are stacked and reduced together.
+Nothing is read back from the device until the run is over.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from normaudit.trace.axes import reduced_dims
+from normaudit.trace.graph import Axis, Op
+from normaudit.trace.queries import keeps_values
+from normaudit.trace.table import Kind, Trait
+
+BINS = 24
+SATURATED_WITHIN = 0.01  # of the range of a squashing activation
+PEAKED_ABOVE = 0.9  # of a softmax's largest probability
+_SAMPLE = 32_768
+_SAMPLE_ROWS = 64
+_MAX_WAITING = 4_000_000
+
+
+@dataclass(frozen=True)
+class Stats:
+    mean: float
+    variance: float
+    signal: float  # variance across samples, averaged over positions; NaN where there is no sample axis
+    squared_mean: float  # of each channel, averaged over channels
+    dead: float  # share of channels that never fire; NaN unless the op is a rectifier or its like
+    saturated: float  # NaN unless the op squashes
+    nonfinite: int
+    low: float
+    high: float
+    histogram: tuple[float, ...]
+    channel_means: Tensor
+
+    @property
+    def channel_variance(self) -> float:
+        return max(self.variance + self.mean**2 - self.squared_mean, 0.0)
+
+    @property
+    def mean_square(self) -> float:
+        return self.variance + self.mean**2
+
+
+class _Form(NamedTuple):
+    """All that decides how a tensor is reduced. Tensors of one form are reduced together."""
+
+    shape: tuple[int, ...]
+    samples: Axis | None
+    channel_dim: int
+    dies: Trait | None
+    bounds: tuple[float, float] | None
+    softmax: tuple[int, bool] | None
+    dtype: torch.dtype
+    device: torch.device
+
+
+def _form(op: Op, value: Tensor) -> _Form:
+    dies = bounds = softmax = None
+    if op.kind is Kind.ACTIVATION:
+        dies = Trait.RECTIFIER if op.has(Trait.RECTIFIER) else Trait.FADES if op.has(Trait.FADES) else None
+        if op.has(Trait.SQUASHES):
+            bounds = (0.0, 1.0) if op.has(Trait.GATE) else (op.arg("min_val", -1.0), op.arg("max_val", 1.0))
+    elif op.kind is Kind.SOFTMAX:
+        softmax = (reduced_dims(op)[0], op.name == "log_softmax")
+    return _Form(op.shape, op.samples, op.channel_dim, dies, bounds, softmax, value.dtype, value.device)
+
+
+@lru_cache(maxsize=512)
+def _sample_index(shape: tuple[int, ...], axis: Axis | None, device: torch.device) -> Tensor:
+    """Flat indices, a row per sample: the same evenly spread positions in each, so that rows can be compared."""
+    total = math.prod(shape)
+    count, step = (axis.size, axis.inner * math.prod(shape[axis.dim + 1 :])) if axis else (1, total)
+    positions = total // count
+    rows = min(count, max(_SAMPLE_ROWS, _SAMPLE // positions))
+    columns = min(positions, _SAMPLE // rows)
+    jitter = torch.rand(columns, generator=torch.Generator().manual_seed(0), dtype=torch.float64, device="cpu")
+    picks = ((torch.arange(columns, device="cpu") + jitter * (columns < positions)) * (positions / columns)).long()
+    offsets = picks // step * (step * count) + picks % step
+    index = offsets + (torch.arange(rows, device="cpu") * count // rows * step)[:, None]
+    return index.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else index.to(device)
+
+
+def _condense(stack: Tensor, form: _Form) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Channel sums, a sample, and whatever else needs the whole of each stacked tensor."""
+    sized = stack.reshape(len(stack), 1, 1) if not form.shape else stack.unsqueeze(1)
+    others = [dim for dim in range(1, sized.ndim) if dim != form.channel_dim + 2]
+    sums = sized.sum(others, dtype=torch.promote_types(form.dtype, torch.float32))
+    index = _sample_index(form.shape, form.samples, form.device)
+    sample = stack.take(index)[None] if len(stack) == 1 else stack.reshape(len(stack), -1)[:, index]
+    extra = None
+    if form.dies is Trait.FADES:
+        extra = sized.amax(others)
+    elif form.softmax and form.shape:
+        peak = math.log(PEAKED_ABOVE) if form.softmax[1] else PEAKED_ABOVE
+        extra = (stack.amax(form.softmax[0] + 1) > peak).reshape(len(stack), -1).float().mean(1)
+    return sums, sample, extra
+
+
+def _summarize(sums: Tensor, sample: Tensor, extra: Tensor | None, form: _Form, histograms: bool) -> Tensor:
+    """A row of numbers for each tensor: the fields of `Stats` in order."""
+    means = sums.double() / (math.prod(form.shape) / sums.shape[1])
+    flat = sample.flatten(1).to(sums.dtype)
+    low, high = flat.amin(1), flat.amax(1)
+    # In units of the largest value, so that squares neither overflow nor vanish in float32.
+    unit = torch.maximum(low.abs(), high.abs()).clamp(min=1e-37)
+    scaled = (flat / unit[:, None]).view(sample.shape)
+    centres = scaled.mean(1, keepdim=True)
+    within = (scaled - centres).square_().mean((1, 2)).double()
+    between = (centres - centres.mean(2, keepdim=True)).square_().mean((1, 2)).double()
+    rows, square = sample.shape[1], unit.double().square()
+    nothing = torch.full_like(within, math.nan)
+    signal = within * square * (rows / (rows - 1)) if rows > 1 else nothing
+
+    dead = saturated = nothing
+    if form.dies is Trait.RECTIFIER:
+        dead = (sums == 0).double().mean(1)
+    elif form.dies is Trait.FADES and extra is not None:
+        dead = ((extra <= 1e-3) & (means.abs() < 1e-3) & ((extra <= 0) | (means > 0))).double().mean(1)
+    if form.bounds:
+        bottom, top = form.bounds
+        margin = SATURATED_WITHIN * (top - bottom)
+        saturated = ((flat < bottom + margin) | (flat > top - margin)).float().mean(1).double()
+    elif form.softmax and extra is not None:
+        saturated = extra.double()
+
+    finite = sums.isfinite().all(1)
+    columns = [
+        means.mean(1),
+        (within + between) * square,
+        signal,
+        means.square().mean(1),
+        dead,
+        saturated,
+        ~finite,
+        low,
+        high,
+    ]
+    parts = [torch.stack([column.double() for column in columns], 1)]
+    if histograms:
+        some = flat[:, :: max(flat.shape[1] // 4096, 1) | 1]
+        bins = (
+            ((some - low[:, None]) * (BINS / (high - low).clamp(min=1e-37))[:, None]).nan_to_num_(0).clamp_(0, BINS - 1)
+        )
+        counts = some.new_zeros(len(some), BINS).scatter_add_(1, bins.long(), some.isfinite().to(some.dtype))
+        parts.append(counts.double() / some.shape[1])
+    return torch.cat([*parts, means], 1)
+
+
+class Meter:
+    """An observer for the recorder. Read `finish()` once the run is over."""
+
+    def __init__(self, histograms: bool = False) -> None:
+        self.histograms = histograms
+        self._whole: dict[_Form, list[tuple[Op, Tensor]]] = defaultdict(list)
+        self._condensed: dict[_Form, list[tuple[list[Op], tuple[Tensor, Tensor, Tensor | None]]]] = defaultdict(list)
+        self._waiting = 0
+        self._rows: list[tuple[list[Op], Tensor]] = []
+
+    def __call__(self, op: Op, value: Tensor, inputs: object = None) -> None:
+        if not is_measured(op) or value.layout is not torch.strided or value.is_nested:
+            return
+        form, value = _form(op, value), value.detach()
+        size = value.numel()
+        with torch._C.DisableTorchFunction():
+            if size <= _SAMPLE:
+                self._whole[form].append((op, value.clone()))
+            else:
+                self._condensed[form].append(([op], _condense(value[None], form)))
+            self._waiting += min(size, _SAMPLE)
+            if self._waiting > _MAX_WAITING * (8 if value.is_cuda else 1):
+                self._flush()
+
+    def _flush(self) -> None:
+        for form, entries in self._whole.items():
+            self._condensed[form].append(
+                ([op for op, _ in entries], _condense(torch.stack([v for _, v in entries]), form))
+            )
+        for form, groups in self._condensed.items():
+            sums, sample, extra = (None if p[0] is None else torch.cat(p) for p in zip(*(parts for _, parts in groups)))
+            assert sums is not None and sample is not None
+            self._rows.append(
+                ([op for ops, _ in groups for op in ops], _summarize(sums, sample, extra, form, self.histograms))
+            )
+        self._whole.clear()
+        self._condensed.clear()
+        self._waiting = 0
+
+    def finish(self) -> dict[Op, Stats]:
+        """`nonfinite` is 1 where a sum was not finite; `count_nonfinite` gives the exact number."""
+        with torch._C.DisableTorchFunction():
+            self._flush()
+            stats = {}
+            fixed = 9 + BINS * self.histograms
+            for ops, table in self._rows:
+                table = table.cpu()
+                for op, row, means in zip(ops, table[:, :fixed].tolist(), table[:, fixed:]):
+                    stats[op] = Stats(*row[:6], int(row[6]), row[7], row[8], tuple(row[9:]), means)  # type: ignore[call-arg,arg-type]
+        return stats
+
+
+def is_measured(op: Op) -> bool:
+    return op.dtype.is_floating_point and not keeps_values(op) and 0 not in op.shape

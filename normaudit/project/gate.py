@@ -1,0 +1,157 @@
+"""Decides which findings count: rule selection, suppression comments and the baseline."""
+
+from __future__ import annotations
+
+import ast
+import io
+import json
+import re
+import tokenize
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from normaudit.catalogue import NOTICES, RULES, STALE_SUPPRESSION, unknown_name
+from normaudit.findings import AuditError, Finding, Location, Report, Severity, relative_path
+from normaudit.project.files import parse, read_source
+
+BASELINE_SCHEMA = 1
+_COMMENT = re.compile(r"#\s*normaudit\s*:\s*ignore\b\s*(?:\[([^\]]*)\])?")
+
+
+@dataclass(frozen=True)
+class Suppression:
+    rule: str
+    comment: Location
+    lines: range
+
+
+def _without(report: Report, dropped: Callable[[Finding], bool]) -> tuple[Report, int]:
+    models = tuple(replace(m, findings=tuple(f for f in m.findings if not dropped(f))) for m in report.models)
+    kept = replace(report, models=models, comment_findings=tuple(f for f in report.comment_findings if not dropped(f)))
+    return kept, len(report.findings) - len(kept.findings)
+
+
+def selected(
+    report: Report, select: Collection[str], ignore: Collection[str], severity: Mapping[str, Severity]
+) -> Report:
+    def graded(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+        return tuple(replace(finding, severity=severity.get(finding.rule, finding.severity)) for finding in findings)
+
+    def dropped(finding: Finding) -> bool:
+        # The notice stands in for the rule that it could not check.
+        names = (
+            {finding.rule, "bn-small-batch"}
+            if finding.rule in NOTICES and finding.rule != STALE_SUPPRESSION
+            else {finding.rule}
+        )
+        return bool(select and not names & set(select)) or bool(names & set(ignore))
+
+    models = tuple(replace(model, findings=graded(model.findings)) for model in report.models)
+    return _without(replace(report, models=models, comment_findings=graded(report.comment_findings)), dropped)[0]
+
+
+def suppressions_in(path: Path) -> list[Suppression]:
+    try:
+        text = read_source(path)
+        if not _COMMENT.search(text):
+            return []
+        spans = [_own_lines(node) for node in ast.walk(parse(path, text)) if isinstance(node, ast.stmt)]
+    except AuditError:
+        return []
+    found = []
+    for token in tokenize.generate_tokens(io.StringIO(text).readline):
+        if token.type == tokenize.COMMENT and (match := _COMMENT.search(token.string)):
+            line = token.start[0]
+            around = min((span for span in spans if line in span), key=len, default=None)
+            lines = around or min(
+                (span for span in spans if span.start > line), key=lambda span: span.start, default=range(0)
+            )
+            found += [
+                Suppression(rule, Location(str(path), line), lines)
+                for rule in (match[1] or "").replace(",", " ").split() or [""]
+            ]
+    return found
+
+
+def _own_lines(node: ast.stmt) -> range:
+    """All of a simple statement, or the header of a compound one."""
+    body = getattr(node, "body", None)
+    if body:
+        headers = (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.stmt | ast.ExceptHandler))
+        ends = [getattr(part, "end_lineno", 0) for child in headers for part in ast.walk(child)]
+        return range(node.lineno, max(node.lineno, *ends, 0) + 1)
+    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
+
+
+def with_suppressions(report: Report, scanned: Iterable[Path]) -> Report:
+    files = {*scanned, *(Path(finding.location.file) for finding in report.findings if finding.location)}
+    comments = [suppression for file in sorted(files) for suppression in suppressions_in(file)]
+    used: set[Suppression] = set()
+
+    def dropped(finding: Finding) -> bool:
+        place = finding.location
+        matching = [
+            s
+            for s in comments
+            if place and (s.rule, s.comment.file) == (finding.rule, place.file) and place.line in s.lines
+        ]
+        used.update(matching)
+        return bool(matching)
+
+    report, count = _without(report, dropped)
+    stale = []
+    for comment in (comment for comment in comments if comment not in used):
+        if comment.rule not in (*RULES, *NOTICES):
+            cause = unknown_name("rule", comment.rule, RULES) if comment.rule else "this comment names no rule"
+            stale.append(Finding(STALE_SUPPRESSION, "note", cause, "write # normaudit: ignore[rule]", comment.comment))
+        elif not report.incomplete:
+            stale.append(
+                Finding(
+                    STALE_SUPPRESSION,
+                    "note",
+                    f"{comment.rule} no longer fires here",
+                    "remove the comment",
+                    comment.comment,
+                )
+            )
+    return replace(report, suppressed=count, comment_findings=tuple(stale))
+
+
+def baseline_text(report: Report, root: Path) -> str:
+    entries = [
+        {
+            "fingerprint": f.fingerprint(root),
+            "rule": f.rule,
+            "model": f.model,
+            "file": f.location and relative_path(f.location.file, root),
+        }
+        for f in report.findings
+    ]
+    return (
+        json.dumps(
+            {"schema": BASELINE_SCHEMA, "findings": sorted(entries, key=lambda e: list(map(str, e.values()))[::-1])},
+            indent=2,
+        )
+        + "\n"
+    )
+
+
+def with_baseline(report: Report, path: Path, root: Path) -> Report:
+    try:
+        document = json.loads(path.read_bytes())
+        if document["schema"] != BASELINE_SCHEMA:
+            raise AuditError(f"{path} is a baseline of schema {document['schema']}; upgrade normaudit to read it")
+        known = Counter(entry["fingerprint"] for entry in document["findings"])
+    except FileNotFoundError:
+        raise AuditError(f"the baseline {path} does not exist; create it with --update-baseline") from None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise AuditError(f"{path} is not a normaudit baseline ({type(error).__name__}: {error})") from None
+
+    def dropped(finding: Finding) -> bool:
+        known[finding.fingerprint(root)] -= 1
+        return known[finding.fingerprint(root)] >= 0
+
+    report, count = _without(report, dropped)
+    return replace(report, baselined=count)

@@ -1,0 +1,193 @@
+"""A project as a whole: which file imports which, and which scripts train a given file's models."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+from os.path import commonpath
+from pathlib import Path
+
+from normaudit.findings import AuditError
+from normaudit.project.files import CONFIG_SUFFIXES, MAX_SOURCE_BYTES, SOURCE_SUFFIXES, list_files
+from normaudit.project.outline import Outline
+
+_NOT_TRAINING = re.compile(r"test|eval|infer|predict|demo|bench|export|sample|generate|valid|convert|visual|plot|setup")
+_MAX_SCRIPTS = 3
+
+
+def is_test_file(path: Path, root: Path) -> bool:
+    folders = path.relative_to(root).parts[:-1] if path.is_relative_to(root) else ()
+    named = path.stem.startswith("test_") or path.stem.endswith("_test") or path.name in ("conftest.py", "setup.py")
+    return named or "tests" in folders
+
+
+class Project:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._outlines: dict[Path, Outline] = {}
+        self._imported: dict[Path, set[Path]] = {}
+        self._closures: dict[Path, set[Path]] = {}
+        self._texts: dict[Path, str] = {}
+
+    @cached_property
+    def files(self) -> list[Path]:
+        return list_files(self.root)
+
+    @cached_property
+    def sources(self) -> list[Path]:
+        return [path for path in self.files if path.suffix in SOURCE_SUFFIXES]
+
+    @cached_property
+    def readable(self) -> list[Outline]:
+        """A file that cannot be read is reported when it is a target or is imported, not here."""
+        return [self.outline(path) for path in self.sources if self.is_readable(path)]
+
+    def is_readable(self, path: Path) -> bool:
+        try:
+            return self.outline(path).text is not None
+        except AuditError:
+            return False
+
+    def outline(self, path: Path) -> Outline:
+        if path not in self._outlines:
+            self._outlines[path] = Outline(path)
+        return self._outlines[path]
+
+    def text(self, path: Path) -> str:
+        """A configuration or launch file, for searching only."""
+        if path not in self._texts:
+            small = path.stat().st_size < MAX_SOURCE_BYTES // 20
+            self._texts[path] = path.read_text("utf-8-sig", "replace") if small else ""
+        return self._texts[path]
+
+    @cached_property
+    def _by_module_name(self) -> dict[str, list[Path]]:
+        """Each file under every tail of its dotted name, since scripts add all sorts of folders to the path."""
+        names = defaultdict(list)
+        for path in self.sources:
+            parts = (self.root.name, *path.relative_to(self.root).with_suffix("").parts)
+            parts = parts[:-1] if path.stem == "__init__" else parts
+            for start in range(len(parts)):
+                names[".".join(parts[start:])].append(path)
+        return names
+
+    def definers(self, name: str) -> list[Path]:
+        """The files with a top-level class or function of this name."""
+        return self._definers.get(name, [])
+
+    @cached_property
+    def _definers(self) -> dict[str, list[Path]]:
+        files = defaultdict(list)
+        for outline in self.readable:
+            for name in re.findall(r"\n(?:class|def) +(\w+)", "\n" + outline.text):
+                files[name].append(outline.path)
+        return files
+
+    def resolve(self, name: str, importer: Path) -> Path | None:
+        level = len(name) - len(name.lstrip("."))
+        if level:
+            if level > len(importer.parents):
+                return None
+            base = importer.parents[level - 1].joinpath(*filter(None, name.split(".")))
+            return next((p for p in (base.parent / f"{base.name}.py", base / "__init__.py") if p.is_file()), None)
+        options = [path for path in self._by_module_name.get(name, ()) if path != importer and path.suffix == ".py"]
+        return max(options, key=lambda path: nearness(path, importer), default=None)
+
+    def imported_by(self, path: Path) -> set[Path]:
+        if path not in self._imported:
+            names = self.outline(path).imports if self.is_readable(path) else []
+            packages = {name.rsplit(".", cut)[0] for name in names if name[0] != "." for cut in (1, 2, 3)}
+            self._imported[path] = {found for name in {*names, *packages} if (found := self.resolve(name, path))}
+        return self._imported[path]
+
+    def closure(self, path: Path) -> set[Path]:
+        if path not in self._closures:
+            reached, stack = {path}, [path]
+            while stack:
+                fresh = self.imported_by(stack.pop()) - reached
+                reached |= fresh
+                stack += fresh
+            self._closures[path] = reached
+        return self._closures[path]
+
+    def is_training_script(self, path: Path) -> bool:
+        try:
+            return self.outline(path).is_script and any(self.outline(p).trains for p in self._driven_by(path))
+        except AuditError:
+            return False
+
+    def _driven_by(self, script: Path) -> list[Path]:
+        """A script can hand its training to a module. A model file that only imports one does not train."""
+        outline = self.outline(script)
+        hands_over = re.search(r"train|fit|main|run|learn|solver|engine", outline.code.replace("__main__", ""), re.I)
+        delegates = hands_over and ("def forward" not in outline.code or "train" in script.stem)
+        return list(filter(self.is_readable, self.closure(script))) if delegates else [script]
+
+    @cached_property
+    def training_scripts(self) -> list[Path]:
+        paths = (outline.path for outline in self.readable if not is_test_file(outline.path, self.root))
+        return [path for path in paths if self.is_training_script(path)]
+
+    def configs_naming(self, name: str) -> list[Path]:
+        pattern = re.compile(rf"\b{re.escape(name)}\b")
+        configs = (path for path in self.files if path.suffix in CONFIG_SUFFIXES and path.name != "pyproject.toml")
+        return [path for path in configs if pattern.search(self.text(path)) and "normaudit" not in path.name]
+
+    def scripts_for(self, file: Path, name: str) -> list[Path]:
+        """The scripts most likely to train `name` of `file`, best first."""
+        own = [file] if self.is_training_script(file) else []
+        configured = bool(self.configs_naming(name))
+        ranked = []
+        for script in self.training_scripts:
+            if script == file:
+                continue
+            reached = set(filter(self.is_readable, self.closure(script)))
+            mentions = file in reached and any(name in self.outline(p).words for p in reached - {file})
+            dynamic = re.compile(r"import_module|__import__|instantiate|LightningCLI")
+            loads = (configured or not own) and any(dynamic.search(self.outline(p).code) for p in reached)
+            if file in reached or (loads and file.is_relative_to(self._package_top(script))):
+                stem = script.stem.lower()
+                purpose = 0 if _NOT_TRAINING.search(stem) and "train" not in stem else 2 if "train" in stem else 1
+                direct = name in self.outline(script).words
+                score = (purpose > 0, mentions or configured, direct, script.suffix == ".py", purpose)
+                ranked.append((score, nearness(script, file), -len(stem), script))
+        ranked.sort(key=lambda entry: entry[:3], reverse=True)
+        return own + [entry[3] for rank, entry in enumerate(ranked[:_MAX_SCRIPTS]) if not rank or entry[0][1]]
+
+    def offers_choices(self, script: Path) -> bool:
+        return any("choices" in self.outline(path).words for path in filter(self.is_readable, self.closure(script)))
+
+    def _package_top(self, script: Path) -> Path:
+        return script.parent.parent if script.parent != self.root else self.root
+
+    def launch_commands(self, script: Path) -> list[tuple[Path, int, list[str]]]:
+        """The lines of shell scripts and READMEs that run a script, split into words."""
+        commands = []
+        documents = (p for p in self.files if p.suffix in (".sh", ".md") and script.name in self.text(p))
+        for path in sorted(documents, key=lambda p: (nearness(p, script), p.suffix == ".sh"), reverse=True):
+            text = self.text(path)
+            for match in re.finditer(r"\b(?:python[\d.]*|torchrun|accelerate|deepspeed) (?:\\\n|[^\n`])*", text):
+                try:
+                    words = shlex.split(match[0].replace("\\\n", " "), comments=True)
+                except ValueError:
+                    continue
+                if any(word.endswith(".py") and script.as_posix().endswith("/" + word.lstrip("./")) for word in words):
+                    commands.append((path, text.count("\n", 0, match.start()) + 1, words))
+        return commands
+
+    def import_roots(self, files: Iterable[Path]) -> list[Path]:
+        """The folders to put on sys.path so that sibling, root, package and src/ imports all work."""
+        roots = []
+        for file in files:
+            above = [folder for folder in file.parents if folder.is_relative_to(self.root)] or [file.parent]
+            roots += [folder for folder in above if not (folder / "__init__.py").exists() or folder == self.root]
+        roots += [self.root, *([self.root / "src"] if (self.root / "src").is_dir() else [])]
+        return list(dict.fromkeys(roots))
+
+
+def nearness(path: Path, other: Path) -> tuple[int, int]:
+    shared = len(Path(commonpath([path.parent, other.parent])).parts)
+    return shared, shared - len(path.parts)

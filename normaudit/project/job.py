@@ -1,0 +1,91 @@
+"""One script to rehearse, and the models wanted from it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from normaudit.findings import Fact, Location
+from normaudit.options import Options
+from normaudit.project.candidates import Candidate
+from normaudit.project.index import Project, nearness
+
+
+@dataclass(frozen=True)
+class Job:
+    root: Path
+    script: Path | None
+    wanted: tuple[Candidate, ...]
+    options: Options
+    folder: Path  # the working directory that the script expects
+    build_rest: frozenset[Candidate] = frozenset()  # to be built on their own if the script does not build them
+    as_main: bool = True
+    devices: Fact = field(default_factory=Fact)
+    batch_size: Fact = field(default_factory=Fact)  # of a script that was tried before
+    steering_names: tuple[str, ...] = ()
+    configs: tuple[Path, ...] = ()
+    any_config: Path | None = None
+    documented: tuple[str, ...] = ()
+    crashed: frozenset[Candidate] = frozenset()
+    overlay: Mapping[str, bytes] = field(default_factory=dict)  # edited files to run in place of those on disk
+
+
+def plan_job(
+    project: Project, script: Path | None, wanted: tuple[Candidate, ...], options: Options, steer: bool
+) -> Job:
+    """`steer` picks the script's flags and config file to suit the first wanted model."""
+    devices = Fact(options.devices, options.source("devices")) if options.devices else Fact()
+    if script is None:
+        return Job(project.root, None, wanted, options, Path.cwd(), devices=devices)
+    commands = project.launch_commands(script)
+    counts = {
+        int(m[1]): Location(str(path), line)
+        for path, line, words in commands[::-1]
+        if (m := _PROCESSES.search(" ".join(words)))
+    }
+    if not devices.value and len(counts) == 1 and all(_PROCESSES.search(" ".join(words)) for _, _, words in commands):
+        devices = Fact(*next(iter(counts.items())))
+    names = tuple(candidate.name for candidate in wanted if candidate.name)[:1] if steer else ()
+    configs = sorted(
+        (c for name in names for c in project.configs_naming(name)),
+        key=lambda c: (nearness(c, script), "train" in c.stem, -len(c.name)),
+        reverse=True,
+    )
+    in_config_folder = (
+        p
+        for p in project.files
+        if p.suffix in (".yaml", ".yml", ".json") and re.search("conf|cfg|option", str(p.relative_to(project.root)))
+    )
+    any_config = max(
+        (p for p in in_config_folder if "batch" in project.text(p)),
+        key=lambda p: (nearness(p, script), "train" in str(p.relative_to(project.root)), -len(p.name)),
+        default=None,
+    )
+    documented = tuple(commands[0][2]) if commands else ()
+    return Job(
+        project.root,
+        script,
+        wanted,
+        options,
+        _working_folder(project, script),
+        devices=devices,
+        steering_names=names,
+        configs=tuple(configs),
+        any_config=any_config,
+        documented=documented,
+    )
+
+
+_PROCESSES = re.compile(r"--(?:nproc[_-]per[_-]node|num_processes)[ =](\d+)")
+
+
+def _working_folder(project: Project, script: Path) -> Path:
+    """The script's own folder, unless the relative paths in it only exist from the root."""
+    paths = set(re.findall(r"""["']([\w.][\w./-]*[/.][\w./-]+)["']""", project.outline(script).text))
+    from_root, from_own = (
+        sum((base / path).exists() for path in paths if len(path) < 200) for base in (project.root, script.parent)
+    )
+    packaged = (script.parent / "__init__.py").exists() or script.parent.name in ("scripts", "tools", "src", "bin")
+    return project.root if from_root > from_own or (from_root == from_own and packaged) else script.parent

@@ -1,0 +1,133 @@
+"""A scan's report for a terminal, in the manner of a compiler."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from normaudit.findings import SEVERITIES, AuditError, Fact, Finding, Location, ModelReport, Report
+from normaudit.project.files import read_source
+
+STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+_LISTED = 4
+
+
+def plain(text: object) -> str:
+    """Users' text cannot move the cursor, set colours or start a line of its own."""
+    return re.sub(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(text))
+
+
+def line(console: Console, *parts: str | tuple[str, str]) -> None:
+    styled = ((plain(part), "") if isinstance(part, str) else (plain(part[0]), part[1]) for part in parts)
+    console.print(Text.assemble(*styled), soft_wrap=True)
+
+
+def listed(names: Any, limit: int = _LISTED) -> str:
+    names = list(map(str, names))
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+@cache
+def _source_lines(file: str) -> list[str]:
+    try:
+        return read_source(Path(file)).split("\n")
+    except AuditError:
+        return []
+
+
+def excerpt(console: Console, location: Location | None, style: str) -> str:
+    """Prints a source line, underlined. Gives the gutter for what follows."""
+    gutter = " " * len(str(location.line if location else 0))
+    if location:
+        line(console, (f"{gutter}--> ", "blue"), str(location))
+        for text in _source_lines(location.file)[location.line - 1 : location.line]:
+            code = text.strip()[:200]
+            line(console, (f"{location.line} | ", "blue"), code)
+            line(console, (f"{gutter} | ", "blue"), ("^" * Text(plain(code)).cell_len, style))
+    return gutter
+
+
+def print_finding(console: Console, finding: Finding) -> None:
+    style = STYLES[finding.severity]
+    line(console, (f"{finding.severity}[{finding.rule}]", style), ": ", (finding.cause, "bold"))
+    gutter = excerpt(console, finding.location, style)
+    details = {"layers": listed(filter(None, finding.modules)), "see": listed(finding.related), "help": finding.advice}
+    for label, text in details.items():
+        if text:
+            line(console, (f"{gutter} = ", "blue"), (f"{label}: ", "bold"), text)
+    console.print()
+
+
+def _fact(fact: Fact) -> str:
+    value = fact.value
+    if isinstance(value, dict):
+        value = listed((f"{name}={item}" for name, item in value.items()), 8)
+    elif isinstance(value, bool):
+        value = "yes" if value else "no"
+    return "unknown" if value is None else str(value)
+
+
+def _print_model(console: Console, model: ModelReport, verbose: bool) -> None:
+    line(console, (model.name, "bold"), f"  {model.location}" if model.location else "")
+    for name, fact in model.setup.items() if model.status != "failed" else ():
+        if fact.value is not None or name == "batch_size":
+            origin = "; ".join(str(part) for part in (fact.source, fact.note) if part)
+            line(console, f"  {name.replace('_', ' '):<13}", _fact(fact), (f"  ({origin})" if origin else "", "dim"))
+    if model.never_ran and model.status == "audited":
+        line(console, f"  {'never ran':<13}", listed(model.never_ran), ("  (not checked)", "dim"))
+    for note in model.notes if verbose else ():
+        line(console, f"  {'passed over':<13}", (note, "dim"))
+    if model.status != "audited":
+        label = "could not be audited" if model.status == "failed" else "was audited only in part"
+        line(console, ("error", STYLES["error"]), ": ", (f"{model.name} {label}: {model.reason}", "bold"))
+        excerpt(console, model.failed_at, STYLES["error"])
+    console.print()
+    for finding in sorted(
+        model.findings, key=lambda f: (-SEVERITIES.index(f.severity), f.location or Location("", 0), f.rule)
+    ):
+        print_finding(console, finding)
+
+
+def summary(report: Report) -> str:
+    counts = Counter(finding.severity for finding in report.findings)
+    found = [f"{counts[level]} {level}{'s' * (counts[level] > 1)}" for level in reversed(SEVERITIES) if counts[level]]
+    total, gaps = len(report.models), len(report.incomplete)
+    models = f"{total} model{'s' * (total != 1)}"
+    if gaps:
+        head = f"{gaps} of {models} could not be fully audited" + (f"; {', '.join(found)}" if found else "")
+    else:
+        head = f"{', '.join(found) or 'No findings'} in {models}"
+    hidden = [
+        f"{count} {why}"
+        for count, why in ((report.suppressed, "suppressed"), (report.baselined, "in the baseline"))
+        if count
+    ]
+    return head + (f" ({', '.join(hidden)})." if hidden else ".")
+
+
+def print_report(console: Console, report: Report, verbose: bool = False) -> None:
+    for model in report.models:
+        _print_model(console, model, verbose)
+    for finding in report.comment_findings:
+        print_finding(console, finding)
+    for model in report.unused:
+        line(
+            console,
+            ("note", STYLES["note"]),
+            f": {model.name} ({model.location}) was not audited, and no script was seen to use it: {model.reason}",
+        )
+    line(console, (summary(report), "bold"))
+    if report.findings:
+        line(
+            console,
+            (
+                f"`normaudit explain {max(report.findings, key=lambda f: SEVERITIES.index(f.severity)).rule}` says more; `normaudit fix` proposes repairs.",
+                "dim",
+            ),
+        )

@@ -1,0 +1,45 @@
+from collections.abc import Iterator
+
+from normaudit.probe.examination import Examination
+from normaudit.rules.batch_statistics import positions, samples_seen
+from normaudit.rules.hit import Hit, lines_of
+from normaudit.trace.norms import is_synchronised, live_batch_norms
+
+_CRASH = "and torch raises 'Expected more than 1 value per channel'"
+
+
+def check(examination: Examination) -> Iterator[Hit]:
+    setup = examination.setup
+    batch, size = setup.batch_size.value, setup.dataset_size.value
+    for op in live_batch_norms(examination.trace):
+        samples = samples_seen(op, examination)
+        if (
+            samples is None
+            or positions(op) > 1
+            or samples > batch
+            or (is_synchronised(op.module) and setup.several_devices)
+        ):
+            continue
+        place, related = examination.place(op), lines_of(setup.batch_size, setup.drop_last)
+        if samples == 1:
+            cause = f"at batch size {batch} this BatchNorm sees one value per channel, {_CRASH}"
+            yield Hit(
+                "error",
+                place,
+                [op],
+                cause,
+                "use GroupNorm or LayerNorm here",
+                {"batch_size": batch},
+                related,
+                "replace_norm",
+            )
+        elif setup.drop_last.value is False and (size is None or size % batch == 1):
+            if size:
+                cause = f"{size} samples in batches of {batch} leave a last batch of 1, so this BatchNorm sees one value per channel {_CRASH}"
+            else:
+                cause = f"this BatchNorm has one value per sample and the loader keeps its last batch; for 1 data set size in {batch} that holds one sample, {_CRASH}"
+            severity = "error" if size else "warning" if batch <= examination.thresholds.small_batch else "note"
+            evidence = {"batch_size": batch, "dataset_size": size}
+            yield Hit(
+                severity, place, [op], cause, "pass drop_last=True to the DataLoader", evidence, related, "drop_last"
+            )  # type: ignore[arg-type]

@@ -1,0 +1,178 @@
+"""Runs the rules on a model, and reports each root cause once."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from normaudit.catalogue import RULES, UNKNOWN_BATCH_SIZE
+from normaudit.findings import SEVERITIES, AuditError, Fact, Finding, ModelReport, Remedy
+from normaudit.load.subject import Subject
+from normaudit.probe.examination import Examination, examine
+from normaudit.rules.hit import Hit
+from normaudit.trace.norms import live_batch_norms
+from normaudit.trace.queries import descends
+
+_CHECKS = {rule: importlib.import_module(f"normaudit.rules.{rule.replace('-', '_')}").check for rule in RULES}
+# These hold for a model's parts run alone on guessed inputs.
+_STRUCTURAL = ("bn-small-batch", "norm-argument", "norm-train-eval-gap", "redundant-bias", "uninitialized-parameter")
+_ABOUT_INIT = (
+    "saturated-activation",
+    "init-mismatch",
+    "init-symmetry",
+    "residual-explosion",
+    "uninitialized-parameter",
+)
+# Where two faults start at the same place, the earlier in this list is the cause.
+_CAUSE_ORDER = (
+    "input-not-normalized",
+    "norm-degenerate",
+    "init-symmetry",
+    "residual-explosion",
+    "saturated-activation",
+)
+# A finding of the first rule explains one of the others on the same layer.
+_EXPLAINS = {"norm-train-eval-gap": ("bn-shared-domains",), "bn-recurrent": ("bn-shared-domains",)}
+
+
+def audit(subject: Subject) -> ModelReport:
+    try:
+        with examine(subject) as examination:
+            return judge(examination)
+    except AuditError as error:
+        return ModelReport(
+            subject.name,
+            subject.location,
+            "failed",
+            error.message,
+            subject.setup,
+            (),
+            error.location,
+            RULES,
+            notes=subject.notes,
+        )
+
+
+def judge(examination: Examination) -> ModelReport:
+    subject = examination.subject
+    obstacle = examination.obstacle or subject.doubt
+    skipped = [
+        r
+        for r in RULES
+        if (r not in _STRUCTURAL if examination.obstacle else subject.doubt and r in (*_ABOUT_INIT, "dead-relu"))
+    ]
+    rules = [rule for rule in RULES if rule not in skipped and not (examination.is_trained and rule in _ABOUT_INIT)]
+    hits = _root_causes([(rule, hit) for rule in rules for hit in _CHECKS[rule](examination)])
+    findings = _merged(hits, examination)
+
+    norms = live_batch_norms(examination.trace)
+    if norms and subject.setup.batch_size.value is None:
+        cause = "the model has BatchNorm and its batch size is unknown, so bn-small-batch was not checked"
+        advice = "pass --batch-size, the samples per device in one forward pass"
+        findings.append(Finding(UNKNOWN_BATCH_SIZE, "note", cause, advice, subject.location, model=subject.name))
+    if not obstacle and not any(f.reaches("warning") for f in findings) and (obstacle := _not_finite(examination)):
+        skipped = [*_ABOUT_INIT, "dead-relu"]
+
+    setup = subject.setup
+    if examination.negatives and not setup.contrastive.value:
+        setup = replace(setup, contrastive=Fact(True, examination.negatives.location))
+    reason = obstacle and f"{obstacle.message}. Not checked: {', '.join(skipped)}"
+    if subject.doubt and not examination.obstacle:
+        reason = f"its init function failed: {reason}"
+    return ModelReport(
+        subject.name,
+        subject.location,
+        "partial" if obstacle else "audited",
+        reason,
+        setup,
+        tuple(findings),
+        obstacle.location if obstacle else None,
+        tuple(skipped),
+        _never_ran(examination),
+        subject.notes,
+    )
+
+
+def _not_finite(examination: Examination) -> AuditError | None:
+    """NaN compares as healthy everywhere, so it must not pass for a clean result."""
+
+    def spoiled(op: Any) -> bool:
+        stats = examination.stats(op)
+        return stats is not None and math.isnan(stats.mean) and op not in examination.unjudged
+
+    if not any(map(spoiled, examination.trace.outputs)):
+        return None
+    first = next(filter(spoiled, examination.trace.ops))
+    return AuditError(
+        f"the output is NaN, first at {first.name}; if the probe's input is to blame, give real batches with --data",
+        examination.place(first),
+    )
+
+
+def _root_causes(hits: list[tuple[str, Hit]]) -> list[tuple[str, Hit]]:
+    def rank(entry: tuple[str, Hit]) -> tuple[int, int]:
+        rule, hit = entry
+        return hit.onset.index if hit.onset else -1, _CAUSE_ORDER.index(rule) if rule in _CAUSE_ORDER else len(
+            _CAUSE_ORDER
+        )
+
+    kept: list[tuple[str, Hit]] = []
+    causes: list[tuple[str, Hit]] = []
+    explained = {(other, op) for rule, hit in hits for other in _EXPLAINS.get(rule, ()) for op in hit.ops}
+    for rule, hit in sorted(hits, key=rank):
+        if any((rule, op) in explained for op in hit.ops):
+            continue
+        same_line = any((rule, hit.location) == (earlier_rule, earlier.location) for earlier_rule, earlier in causes)
+        if hit.onset and not same_line:
+            if any(earlier.onset and descends(hit.onset, earlier.onset) for _, earlier in causes):
+                continue
+            causes.append((rule, hit))
+        kept.append((rule, hit))
+    return kept
+
+
+def _merged(hits: list[tuple[str, Hit]], examination: Examination) -> list[Finding]:
+    groups: dict[Any, list[Hit]] = defaultdict(list)
+    for rule, hit in hits:
+        groups[rule, hit.location, hit.action].append(hit)
+    findings = []
+    for (rule, location, _), group in groups.items():
+        lead = max(group, key=lambda hit: SEVERITIES.index(hit.severity))
+        ops = list(dict.fromkeys(op for hit in group for op in hit.ops))
+        named = (
+            path for hit in group for path in (hit.modules if hit.modules is not None else [op.path for op in hit.ops])
+        )
+        related = {place for hit in group for place in hit.related if place and place != location}
+        evidence = {
+            key: float(f"{value:.3g}") if isinstance(value, float) else value for key, value in lead.evidence.items()
+        }
+        remedy = Remedy(lead.action, tuple(op.index for op in ops), lead.details) if lead.action else None
+        findings.append(
+            Finding(
+                rule,
+                lead.severity,
+                lead.cause,
+                lead.advice,
+                location or examination.subject.location,
+                tuple(dict.fromkeys(named)),
+                tuple(sorted(related)),
+                evidence,
+                remedy,
+                examination.subject.name,
+            )
+        )
+    return findings
+
+
+def _never_ran(examination: Examination) -> tuple[str, ...]:
+    """The largest submodules none of whose parameters were used, as on a branch that was not taken."""
+    used = {id(op.value) for op in examination.trace.ops if op.value is not None}
+    idle: list[str] = []
+    for path, module in examination.model.named_modules():
+        parameters = list(module.parameters())
+        if parameters and not any(id(p) in used for p in parameters) and not (idle and path.startswith(idle[-1] + ".")):
+            idle.append(path)
+    return tuple(idle)

@@ -1,0 +1,191 @@
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from normaudit.probe.examination import Examination
+from normaudit.probe.weights import set_at
+from normaudit.rules.hit import Hit, short
+from normaudit.rules.init_advice import suited_init, used_init
+from normaudit.trace.activations import is_gate, is_swish
+from normaudit.trace.graph import Op
+from normaudit.trace.queries import bias_of, feeding_layers, fan_in, producers, weights_of
+from normaudit.trace.table import Kind, Trait
+
+_WIDE_INPUT = 2.0  # standard deviation of a pre-activation that saturates without the help of a bias
+_WIDE_LOGITS = 8.0
+
+
+def check(examination: Examination) -> Iterator[Hit]:
+    calls: dict[object, list[Op]] = defaultdict(list)
+    for op in examination.trace.of(Kind.ACTIVATION, Kind.SOFTMAX):
+        if (
+            (op.has(Trait.SQUASHES) or op.kind is Kind.SOFTMAX)
+            and op not in examination.unjudged
+            and op in examination.measured
+        ):
+            calls[
+                op.path,
+                op.location,
+                op.name,
+                tuple(w.path for layer in feeding_layers(op)[-1:] for w in weights_of(layer)),
+            ].append(op)
+    for ops in calls.values():
+        share = sum(examination.measured[op].saturated for op in ops) / len(ops)
+        if share >= examination.thresholds.saturated and not _is_intended(ops[0], examination):
+            yield _hit(examination, ops[-1] if not feeding_layers(ops[0]) else ops[0], ops[0], share)
+    yield from _recurrent_gates(examination)
+    yield from _logits(examination)
+
+
+def _is_intended(op: Op, examination: Examination) -> bool:
+    before = examination.stats(op.source)
+    if op.kind is Kind.SOFTMAX:
+        scores = producers(op, lambda other: other.weight is None and other.kind not in (Kind.PRODUCT, Kind.NORM))
+        cosine = any(
+            other.name == "normalize" for score in scores if score.kind is Kind.PRODUCT for other in producers(score)
+        )
+        return (
+            op.shape[op.arg("dim", -1) or 0] == 1
+            or cosine
+            or op.pairwise
+            or not any(s.weight or s.kind is Kind.PRODUCT for s in scores)
+        )
+    if is_swish(op) or op.name == "hardtanh" or not feeding_layers(op):
+        return True
+    # A bias that holds a gate open, or starts a detector at a low prior.
+    layer = feeding_layers(op)[-1]
+    bias = bias_of(layer)
+    by_design = (
+        is_gate(op)
+        or not any(other.weight for other in examination.trace.ops[op.index :] if other in examination.on_main_path)
+        or examination.is_returned(op)
+    )
+    biased = (
+        op.source.kind is Kind.ADD
+        and len(op.source.sources) == 1
+        or (bias is not None and examination.weights(bias).rms > 1)
+    )
+    return by_design and biased and before is not None and before.signal < _WIDE_INPUT**2
+
+
+def _hit(examination: Examination, op: Op, onset: Op, share: float) -> Hit:
+    layers = feeding_layers(op)
+    before = examination.stats(op.source)
+    spread = math.sqrt(before.mean_square) if before else math.nan
+    what = (
+        f"{share:.0%} of this softmax's rows start above 0.9 on one entry"
+        if op.kind is Kind.SOFTMAX
+        else f"{share:.0%} of this {op.name}'s outputs start within 1% of their limits"
+    )
+    evidence = {"saturated": share, "input_rms": spread}
+    if op.kind is Kind.SOFTMAX and any(
+        other.kind is Kind.PRODUCT for other in producers(op, lambda o: o.weight is None and o.kind is not Kind.PRODUCT)
+    ):
+        advice = "divide the scores by the square root of the head size, or start the projections smaller"
+        return Hit(
+            "warning",
+            examination.place(op),
+            [op],
+            f"{what}, where the gradient is almost zero",
+            advice,
+            evidence,
+            [set_at(layer) for layer in layers],
+            onset=onset,
+        )
+    layer = max(layers, key=lambda one: stats.mean_square if (stats := examination.stats(one)) else 0, default=None)
+    if layer is None:
+        return Hit(
+            "warning",
+            examination.place(op),
+            [op],
+            f"{what}, where the gradient is almost zero",
+            "scale its input down",
+            evidence,
+            onset=onset,
+        )
+    bias, weights = bias_of(layer), examination.weights(weights_of(layer)[0])
+    if bias and examination.weights(bias).rms > 0.7 * spread:
+        cause, advice, place = (
+            f"a bias of {short(examination.weights(bias).mean)}",
+            "start the bias at zero",
+            set_at(layer, bias),
+        )
+    elif (
+        layer.kind is not Kind.EMBEDDING
+        and weights.rms * fan_in(layer) ** 0.5 < 2
+        and abs(weights.mean) < 0.3 * weights.std
+    ):
+        cause, advice, place = "the layer's own input is large, which", "normalize that input", examination.place(layer)
+    else:
+        cause, advice, place = used_init(layer, examination), suited_init(layer), set_at(layer)
+    return Hit(
+        "error" if share > 0.8 else "warning",
+        place,
+        layers,
+        f"{cause} gives {op.name} inputs of size {short(spread)}: {what}, where the gradient is almost zero",
+        advice,
+        evidence,
+        [examination.place(op), *(set_at(other) for other in layers)],
+        "init",
+        onset=onset,
+    )
+
+
+def _recurrent_gates(examination: Examination) -> Iterator[Hit]:
+    """torch's fused layers hide their gates, so their inputs are worked out from the weights and the states."""
+    for op in examination.trace.of(Kind.RECURRENT):
+        weights = weights_of(op)
+        arriving, state = examination.stats(op.inputs[0]), examination.stats(op)
+        if op.item or "relu" in op.name or op in examination.unjudged or len(weights) < 2 or not (arriving and state):
+            continue
+        parts = [
+            examination.weights(w).std ** 2 * w.shape[1] * s.mean_square
+            + (examination.weights(w).mean * w.shape[1] * s.mean) ** 2
+            for w, s in zip(weights, (arriving, state))
+        ]
+        spread = math.sqrt(sum(parts))
+        limit = 2.3 if "tanh" in op.name else 4.6
+        share = math.erfc(limit / spread / math.sqrt(2)) if spread else 0.0
+        if share >= examination.thresholds.saturated:
+            weight = weights[parts.index(max(parts))]
+            cause = f"weights of std {short(examination.weights(weight).std)} give the gates inputs of size {short(spread)}: about {share:.0%} start within 1% of their limits, where the gradient is almost zero"
+            yield Hit(
+                "warning",
+                set_at(op, weight),
+                [op],
+                cause,
+                "use xavier_uniform_ for the input weights and orthogonal_ for the recurrent ones",
+                {"saturated": share, "input_rms": spread},
+                [examination.place(op)],
+                "init",
+                onset=op,
+            )
+
+
+def _logits(examination: Examination) -> Iterator[Hit]:
+    """The softmax or sigmoid inside the loss."""
+    for layer in examination.trace.layers[-1:]:
+        stats = examination.stats(layer)
+        loss = next(
+            (
+                use
+                for use in examination.uses(layer)
+                if use.spec.kind is Kind.LOSS and Trait.TAKES_LOGITS in use.spec.traits
+            ),
+            None,
+        )
+        if loss and stats and layer not in examination.unjudged and stats.signal > _WIDE_LOGITS**2:
+            spread = math.sqrt(stats.signal)
+            cause = f"{used_init(layer, examination)} gives logits of size {short(spread)}, so the {loss.spec.name} loss starts saturated, sure of wrong answers"
+            advice = f"use normal_(weight, std={round(fan_in(layer))}**-0.5)"
+            yield Hit(
+                "warning",
+                set_at(layer),
+                [layer],
+                cause,
+                advice,
+                {"input_rms": spread},
+                [loss.location],
+                "init",
+                onset=examination.trace.ops[-1],
+            )

@@ -1,0 +1,1 @@
+"""Runs commands on files: plans the work, and has guarded worker processes do it."""

@@ -1,0 +1,147 @@
+"""Runs jobs in worker processes, within limits on time and memory."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from normaudit.project.candidates import Candidate
+from normaudit.project.index import Project
+from normaudit.project.job import Job
+
+_POLL_SECONDS = 0.25
+_HEAVY_LIBRARIES = ("torchvision", "timm", "transformers")
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float = 120  # for one stage: running the script, building a model, or auditing it
+    gigabytes: float | None = None  # three quarters of the machine's memory
+    workers: int | None = None
+
+
+@dataclass(eq=False)
+class Running:
+    job: Job
+    process: Any
+    pipe: Connection
+    scratch: str
+    busy_with: Candidate | None = None
+    since: float = field(default_factory=time.monotonic)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_jobs(
+    jobs: Iterable[tuple[Job, Project]], task: Callable[..., Any], limits: Limits, all_threads: bool
+) -> Iterator[tuple[Running, tuple[Any, ...]]]:
+    """Yields each worker's messages. The last is ("done", ...) or ("crashed", reason)."""
+    from normaudit.run.worker import work
+
+    waiting = deque(jobs)
+    method = os.environ.get("NORMAUDIT_START_METHOD") or ("fork" if sys.platform == "linux" else "spawn")
+    context: Any = multiprocessing.get_context(method)
+    if method == "fork":
+        _import_shared_libraries(waiting)
+        gc.freeze()
+    running: dict[Any, Running] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < (1 if all_threads else limits.workers or cores()):
+                job, project = waiting.popleft()
+                reader, writer = context.Pipe(duplex=False)
+                scratch = tempfile.mkdtemp(prefix="normaudit-")
+                # One thread each, so that results do not depend on the number of workers.
+                arguments = (
+                    job,
+                    project if method == "fork" else None,
+                    task,
+                    writer,
+                    scratch,
+                    cores() if all_threads else 1,
+                )
+                process = context.Process(target=work, args=arguments)
+                process.start()
+                writer.close()
+                running[reader] = Running(job, process, reader, scratch)
+            ready = wait(list(running), _POLL_SECONDS)
+            for worker in list(running.values()):
+                message = _receive(worker) if worker.pipe in ready else _over_limit(worker, limits)
+                if message and message[0] in ("done", "crashed"):
+                    _stop(running.pop(worker.pipe))
+                if message:
+                    yield worker, message
+    finally:
+        for worker in running.values():
+            _stop(worker)
+
+
+def _import_shared_libraries(jobs: deque[tuple[Job, Project]]) -> None:
+    """Forked workers inherit what several of them would each import."""
+    uses: Counter[str] = Counter()
+    for job, project in jobs:
+        files = project.closure(job.script) if job.script else ()
+        names = {
+            name.split(".")[0] for file in files if project.is_readable(file) for name in project.outline(file).imports
+        }
+        names |= {candidate.module.split(".")[0] for candidate in job.wanted if candidate.module}
+        uses.update(
+            name for name in _HEAVY_LIBRARIES if name in names and not project.resolve(name, project.root / "_")
+        )
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    for name in (name for name, count in uses.items() if count > 1 or not jobs[0][0].build_rest):
+        with contextlib.suppress(Exception):  # the worker that needs it will say why
+            importlib.import_module(name)
+
+
+def _receive(worker: Running) -> tuple[Any, ...]:
+    try:
+        message: tuple[Any, ...] = worker.pipe.recv()
+    except (EOFError, OSError):
+        worker.process.join(2)
+        code = worker.process.exitcode or 0
+        return (
+            "crashed",
+            f"its code ended the process ({signal.Signals(-code).name if code < 0 else f'exit status {code}'})",
+        )
+    if message[0] == "started":
+        worker.busy_with = message[1]
+    worker.since = time.monotonic()
+    return message
+
+
+def _over_limit(worker: Running, limits: Limits) -> tuple[Any, ...] | None:
+    import psutil
+
+    if time.monotonic() - worker.since > limits.seconds:
+        return "crashed", f"it was still running after {limits.seconds:g} s; --timeout raises the limit"
+    allowed = limits.gigabytes or 0.75 * psutil.virtual_memory().total / 1e9
+    with contextlib.suppress(psutil.Error):
+        if psutil.Process(worker.process.pid).memory_info().rss > allowed * 1e9:
+            return "crashed", f"it used more than {allowed:.3g} GB of memory; --max-memory raises the limit"
+    return None
+
+
+def _stop(worker: Running) -> None:
+    if hasattr(os, "killpg"):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(worker.process.pid, signal.SIGKILL)
+    worker.process.kill()
+    worker.process.join()
+    worker.pipe.close()
+    shutil.rmtree(worker.scratch, ignore_errors=True)

@@ -1,0 +1,85 @@
+"""`normaudit scan`, from targets to a report."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from normaudit.catalogue import RULES
+from normaudit.findings import AuditError, Location, ModelReport, Report
+from normaudit.project.config import Config
+from normaudit.run.cache import Cache
+from normaudit.run.pool import Limits
+from normaudit.run.schedule import Outcome, Progress, Schedule
+from normaudit.run.targets import Targets, find_targets, split_target
+
+
+def scan_targets(
+    texts: Sequence[str], config: Config, limits: Limits, progress: Progress, use_cache: bool
+) -> tuple[Report, list[Path]]:
+    """Every finding, before any is selected or suppressed, and the files that were scanned."""
+    cache = Cache([(text, os.path.realpath(split_target(text)[0])) for text in texts], config.cache_key)
+    if use_cache and (cached := cache.load()):
+        return cached
+    targets = find_targets(texts, config.excludes)
+    from normaudit.rules.engine import audit
+
+    schedule = Schedule(targets.candidates, config.options_for, audit, limits, progress)
+    report = assemble(schedule.run(), targets, config)
+    result = report, sorted({candidate.file for candidate in targets.candidates if not candidate.module})
+    if use_cache:
+        schedule.dependencies.files |= {str(file) for file in result[1]} | config.stored_files
+        cache.store(result, list(targets.projects), schedule.dependencies)
+    return result
+
+
+def failure(outcome: Outcome) -> ModelReport:
+    assert outcome.error
+    return ModelReport(
+        outcome.name,
+        outcome.candidate.location,
+        "failed",
+        outcome.error.message,
+        failed_at=outcome.error.location,
+        skipped_rules=RULES,
+    )
+
+
+def assemble(outcomes: list[Outcome], targets: Targets, config: Config) -> Report:
+    trained = {targets.candidates.get(o.candidate) for o in outcomes if o.result and o.result.setup.batch_size.value}
+    models: dict[object, ModelReport] = {}
+    unused = []
+    pinned = {(o.name, o.result.location) for o in outcomes if o.result and config.pins(o.candidate)}
+    for outcome in sorted(outcomes, key=lambda o: (not o.candidate.name, str(o.job.script), o.name)):
+        candidate, model = outcome.candidate, outcome.result or failure(outcome)
+        model = replace(model, target=candidate.target if candidate.name else None)
+        if (model.name, model.location) in pinned and not config.pins(candidate):
+            continue
+        guessed = candidate.needs_arguments and not candidate.explicit and candidate in outcome.job.build_rest
+        is_guess = guessed and (outcome.error or (model.setup.stand_ins.value and not model.setup.optimizer.value))
+        if model.status != "audited" and is_guess and targets.candidates.get(candidate) in trained:
+            unused.append(replace(model, findings=()))
+        else:
+            found = tuple((finding.rule, finding.location, finding.severity) for finding in model.findings)
+            models.setdefault((model.name, model.location, model.status, model.setup.batch_size.value, found), model)
+    answered = {outcome.candidate.file for outcome in outcomes}
+    empty = [_no_model(file) for file in dict.fromkeys(targets.named_files) if file not in answered]
+    listed = [*models.values(), *targets.unreadable]
+    if not listed and not empty:
+        raise AuditError("no model was found; name one as file.py:Name")
+    if not listed or len(targets.named_files) == 1:
+        listed += empty
+    else:
+        unused += empty
+
+    def order(model: ModelReport) -> tuple[object, ...]:
+        return model.location or Location("", 0), model.name
+
+    return Report(tuple(sorted(listed, key=order)), tuple(sorted(unused, key=order)))
+
+
+def _no_model(file: Path) -> ModelReport:
+    reason = "no model was found in this file; name a class, factory or variable as file.py:Name"
+    return ModelReport(file.name, Location(str(file), 1), "failed", reason, skipped_rules=RULES)

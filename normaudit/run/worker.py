@@ -1,0 +1,123 @@
+"""The process in which user code runs. It reports to its parent over a pipe."""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from normaudit.findings import AuditError
+from normaudit.load import guard
+from normaudit.load.rehearsal import Rehearsal
+from normaudit.load.subject import Subject
+from normaudit.project.candidates import Candidate
+from normaudit.project.index import Project
+from normaudit.project.job import Job
+from normaudit.trace import frames
+
+Task = Callable[[Subject], Any]
+
+
+class _Reporter:
+    def __init__(self, pipe: Connection, task: Task) -> None:
+        self.pipe, self.task = pipe, task
+
+    def started(self, candidate: Candidate | None) -> None:
+        self.pipe.send(("started", candidate))
+
+    def built(self, candidate: Candidate, subject: Subject) -> None:
+        subject.progress = lambda text: self.pipe.send(("progress", text))
+        try:
+            result = self.task(subject.with_options())
+        except (Exception, SystemExit) as error:
+            if os.environ.get("NORMAUDIT_DEBUG"):
+                traceback.print_exc()
+            self.pipe.send(("failed", candidate, subject.name, frames.describe(error)))
+        else:
+            self.pipe.send(("built", candidate, subject.name, result))
+
+    def failed(self, candidate: Candidate, error: AuditError | None) -> None:
+        self.pipe.send(("failed", candidate, candidate.name, error))
+
+
+def work(job: Job, project: Project | None, task: Task, pipe: Connection, scratch: str, threads: int) -> None:
+    _detach()
+    gc.freeze()
+    gc.set_threshold(50_000)
+    gc.enable()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(threads)
+    files: dict[str, None] = {}
+    probed: dict[str, None] = {}
+    variables: dict[str, None] = {}
+    guard.install(scratch, files.setdefault)
+    _note_lookups(probed, variables)
+    rehearsal = Rehearsal(job, project or Project(job.root), _Reporter(pipe, task), files)
+    try:
+        rehearsal.run()
+        pipe.send(("batch_size", rehearsal.batch_size()))
+    except BaseException as error:
+        if os.environ.get("NORMAUDIT_DEBUG"):
+            traceback.print_exc()
+        pipe.send(("stopped", frames.describe(error), error is rehearsal.flags.error))
+    loaded = (vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__"))
+    read = [
+        file
+        for file in (*list(files), *loaded)
+        if isinstance(file, str) and not file.startswith((scratch, "/proc", "/sys", "/dev"))
+    ]
+    pipe.send(("done", read, [path for path in list(probed) if not path.startswith(scratch)], list(variables)))
+    os._exit(0)
+
+
+def _detach() -> None:
+    """No terminal to read or flood, and no life after the parent's."""
+    if hasattr(os, "setsid"):
+        os.setsid()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in (0, 1) if os.environ.get("NORMAUDIT_DEBUG") else (0, 1, 2):
+        os.dup2(nothing, descriptor)
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    sys.stdout, sys.stderr = (open(n, "w", encoding="utf-8", errors="replace", closefd=False) for n in (1, 2))  # noqa: SIM115
+    parent, sleep = os.getppid(), time.sleep
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _note_lookups(paths: dict[str, None], variables: dict[str, None]) -> None:
+    """Whether a file exists, and what an environment variable holds, can change a result too."""
+    stat = os.stat
+    environment: Any = type(os.environ)
+    lookup = environment.__getitem__
+
+    def noting_stat(path: Any, **options: Any) -> os.stat_result:
+        if isinstance(path, str | os.PathLike) and isinstance(name := os.fspath(path), str):
+            paths.setdefault(os.path.abspath(name))
+        return stat(path, **options)
+
+    def noting_lookup(self: Any, name: Any) -> Any:
+        if isinstance(name, str):
+            variables.setdefault(name)
+        return lookup(self, name)
+
+    for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        if stat in supported:
+            supported.add(noting_stat)
+    os.stat, environment.__getitem__ = noting_stat, noting_lookup

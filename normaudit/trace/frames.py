@@ -1,0 +1,70 @@
+"""Tells the user's code from libraries, on the call stack and in tracebacks."""
+
+from __future__ import annotations
+
+import os
+import site
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from normaudit.findings import AuditError, Location
+
+_PLUMBING = tuple(str(Path(folder)) + os.sep for folder in (Path(torch.__file__).parent, Path(__file__).parent.parent))
+_LIBRARIES = tuple(
+    str(Path(folder)) + os.sep
+    for folder in {
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    }
+)
+
+
+@cache
+def is_plumbing(file: str) -> bool:
+    """Torch, normaudit and generated code: never the place to report."""
+    return file.startswith(("<", *_PLUMBING))
+
+
+@cache
+def is_users(file: str) -> bool:
+    installed = file.startswith(_LIBRARIES) or any(part.endswith("-packages") for part in Path(file).parts)
+    return not installed and not is_plumbing(file)
+
+
+def walk(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def location_of(frame: FrameType) -> Location:
+    return Location(frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno)
+
+
+def user_location(frame: FrameType | None) -> Location | None:
+    return next((location_of(f) for f in walk(frame) if is_users(f.f_code.co_filename)), None)
+
+
+def receiver(frame: FrameType) -> object:
+    """The `self` of a running method."""
+    code = frame.f_code
+    return frame.f_locals.get("self") if code.co_argcount and code.co_varnames[0] == "self" else None
+
+
+def describe(error: BaseException) -> AuditError:
+    """An exception in one line, at the innermost line of the user's code."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return AuditError(f"SyntaxError: {error.msg}", Location(error.filename, error.lineno or 1))
+    lines = [Location(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    location = next((line for line in reversed(lines) if is_users(line.file)), None)
+    if isinstance(error, AuditError):
+        return AuditError(error.message, error.location or location)
+    text = " ".join(str(error).split())[:300]
+    return AuditError(f"{type(error).__name__}: {text}" if text else type(error).__name__, location)

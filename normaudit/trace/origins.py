@@ -1,0 +1,91 @@
+"""Where each module was built, and how each parameter got its first values."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from normaudit.findings import Location
+from normaudit.trace.frames import is_plumbing, is_users
+
+ORIGIN_ATTRIBUTE = "_normaudit_origin"
+
+
+@dataclass(frozen=True)
+class Site:
+    """A call in source. `span` is (line, column, end line, end column) where Python records it."""
+
+    location: Location
+    span: tuple[int, int, int, int] | None = None
+    function: str = ""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The user's calls that led to a module, innermost first. `direct`: the first one is the constructor call."""
+
+    sites: tuple[Site, ...]
+    direct: bool
+    library: Location | None = None
+    parameters: dict[str, Site] = field(default_factory=dict)  # where the user's code assigned each one
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Origin:
+        return self
+
+
+@dataclass(frozen=True)
+class Init:
+    """The last thing that set a parameter. `site` is None where the layer's own default stands."""
+
+    scheme: str
+    site: Site | None = None
+    random: bool = True
+    pretrained: bool = False
+
+
+# Keyed by storage, which `.data`, views and Parameter wrappers all share.
+_INITS: weakref.WeakKeyDictionary[Any, Init] = weakref.WeakKeyDictionary()
+
+
+def note_init(tensor: Tensor, init: Init) -> None:
+    _INITS[tensor.untyped_storage()] = init
+
+
+def init_of(tensor: Tensor | None) -> Init | None:
+    if tensor is None or not _INITS or nn.parameter.is_lazy(tensor) or tensor.is_sparse:
+        return None
+    return _INITS.get(tensor.untyped_storage())
+
+
+def origin_of(module: nn.Module | None) -> Origin | None:
+    return vars(module).get(ORIGIN_ATTRIBUTE) if module is not None else None
+
+
+def built_at(module: nn.Module | None) -> Location | None:
+    origin = origin_of(module)
+    if origin is None:
+        return None
+    return origin.sites[0].location if origin.sites else origin.library
+
+
+def registered_at(module: nn.Module, name: str) -> Location | None:
+    origin = origin_of(module)
+    return origin.parameters[name].location if origin and name in origin.parameters else None
+
+
+def defined_at(thing: Any) -> Location | None:
+    """The definition of a class or function, unless it is torch's own."""
+    try:
+        file = inspect.getsourcefile(thing)
+        return Location(file, inspect.getsourcelines(thing)[1]) if file and not is_plumbing(file) else None
+    except (OSError, TypeError):
+        return None
+
+
+def is_users_class(kind: type) -> bool:
+    functions = (value for value in vars(kind).values() if inspect.isfunction(value))
+    return any(is_users(inspect.unwrap(function).__code__.co_filename) for function in functions)
