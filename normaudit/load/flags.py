@@ -15,6 +15,7 @@ from normaudit.load.runtime import Finished
 from normaudit.load.unknown import Unknown, stand_in
 
 _CONFIG_FLAG = re.compile(r"config|cfg|^opt$|yaml|hparams|^conf$|^c$")
+_DISTRIBUTED_FLAG = re.compile(r"distributed|ddp|world_size|^rank$|sync_?bn")
 _CONFIG_FILE = re.compile(r"\.(ya?ml|json|toml)$")
 
 
@@ -56,6 +57,7 @@ class Flags:
         argparse.ArgumentParser.error = refuse  # type: ignore[method-assign,assignment]
 
     def _relax(self, action: argparse.Action) -> None:
+        self._follow_launch_command(action)
         if isinstance(action, argparse._SubParsersAction) or action.nargs in (0, argparse.REMAINDER):
             return
         required, many = action.required and action.nargs != "*", action.nargs in ("+", "*")
@@ -66,6 +68,14 @@ class Flags:
         if value is not None:
             action.default = [value] if many else value
             self.assumed[(action.option_strings or [action.dest])[-1]] = value
+
+    def _follow_launch_command(self, action: argparse.Action) -> None:
+        """Distributed training is switched on by the command that the project documents, not by defaults."""
+        flag = next((word for word in self.documented if word in action.option_strings), None)
+        if flag and _DISTRIBUTED_FLAG.search(action.dest):
+            value = action.const if action.nargs == 0 else "".join(self.documented[self.documented.index(flag) + 1 :][:1])
+            if action.nargs == 0 or value.isdigit():
+                action.default = self.assumed[flag] = value
 
     def _choose(self, action: argparse.Action, required: bool) -> Any:
         default = action.default

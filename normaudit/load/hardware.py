@@ -116,6 +116,7 @@ class Cluster:
                 self.note_devices(world_size)
 
         def all_gather(outputs: list[Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+            self.initialized = True
             for output in outputs:
                 output.copy_(tensor.detach())
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.abc
 import importlib.util
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -183,11 +184,15 @@ class Libraries(importlib.abc.MetaPathFinder):
         from hydra.core.hydra_config import HydraConfig
         from omegaconf import OmegaConf, open_dict
 
+        def variable(name: str, default: Any = str(Path.cwd())) -> Any:
+            return os.environ.get(name, default)  # those without a default are nearly always folders
+
+        OmegaConf.register_new_resolver("oc.env", variable, replace=True)
         with hydra.initialize_config_dir(str(folder), version_base=version_base):
             given = list(self.flags.given)
             steering = self._steering(hydra, folder, name, given)
             config = hydra.compose(name, steering + given, return_hydra_config=True)
-        self.flags.assumed.update(choice.lstrip("+").split("=", 1) for choice in steering)
+        self.flags.assumed.update(choice.lstrip("+").split("=", 1) for choice in steering if not choice.startswith("hydra/"))
         config.hydra.runtime.output_dir, config.hydra.job.num, config.hydra.job.id = str(Path.cwd()), 0, "0"
         HydraConfig.instance().set_config(config)
         config = OmegaConf.masked_copy(config, [key for key in config if key != "hydra"])
@@ -204,6 +209,9 @@ class Libraries(importlib.abc.MetaPathFinder):
                 break
             except Exception as error:
                 demand = re.search(r"You must specify '([\w/@.]+)'.*Available options:\s*(\S+)", str(error), re.DOTALL)
+                if plugin := re.search(r"Could not find '(hydra/\w+)/", str(error)):
+                    choices.append(f"{plugin[1]}={'default' if 'logging' in plugin[1] else 'basic'}")
+                    continue
                 if not demand:
                     raise
                 options = [c.stem for c in self.flags.configs if c.parent == folder / demand[1]]

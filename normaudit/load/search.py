@@ -89,7 +89,7 @@ class Search:
                     return self._example(guess)
                 if passable is None:
                     passable, attempts = guess, len(tried) + 4
-            elif isinstance(trace.error, AuditError | NameError | ImportError | NotImplementedError | SystemExit):
+            elif isinstance(trace.error, AuditError | ImportError | NotImplementedError | SystemExit):
                 raise frames.describe(trace.error)
             have, want = _mismatch(trace)
             score = (
@@ -154,7 +154,7 @@ class Search:
         real = torch.arange(steps) < lengths[:, None]
         if slot.role in ("data", "tokens"):
             shape = (BATCH, *slot.shape)
-            tensor = torch.randn(shape) if slot.role == "data" else torch.randint(slot.high > 2, slot.high, shape)
+            tensor = torch.randn(shape) if slot.role == "data" else torch.randint(int(slot.high > 2), slot.high, shape)
             return tensor.transpose(0, 1).contiguous() if self.axis and tensor.ndim > 1 else tensor
         if slot.role in ("state", "pair", "states"):
             return self._state(slot.role)
@@ -173,7 +173,8 @@ class Search:
 
     def _state(self, role: str) -> Any:
         rnn: Any = next((m for m in self.model.modules() if isinstance(m, nn.RNNBase | nn.RNNCellBase)), self.model)
-        stacked = (rnn.num_layers * (1 + rnn.bidirectional),) if isinstance(rnn, nn.RNNBase) else ()
+        layers = getattr(rnn, "num_layers", 0) * (1 + getattr(rnn, "bidirectional", 0))
+        stacked = (int(layers),) if layers else ()
         zeros = torch.zeros(*stacked, BATCH, int(getattr(rnn, "hidden_size", _STEPS)))
         paired = (role == "pair") != isinstance(rnn, nn.LSTM | nn.LSTMCell)
         return (zeros, zeros.clone()) if paired else zeros
@@ -223,7 +224,7 @@ class Search:
             yield (*kept, replace(self._slot(key, first=not kept), name=name, key=key))
         for parameter in self.parameters:
             absent = all(slot.name != parameter.name for slot in guess) and parameter.default is None
-            if absent and (re.search(rf"\b{parameter.name}\b", message) or "NoneType" in message):
+            if absent and (re.search(rf"\b{parameter.name}\b|NoneType", message) or isinstance(trace.error, NameError)):
                 slot = self._slot(parameter.name, str(parameter.annotation))
                 yield (
                     *guess,

@@ -38,7 +38,7 @@ def _declares_causality(op: Op) -> bool:
         return True
     if op.name == "pad" and op.from_input:
         sides = op.arg("pad")
-        return any(left > 0 and right == 0 for left, right in zip(sides[::2], sides[1::2]))
+        return sum(left > 0 and right == 0 for left, right in zip(sides[::2], sides[1::2])) == 1
     if op.name == "getitem" and op.from_input and op.source.kind is Kind.CONV:
         return op.shape[:-1] == op.source.shape[:-1] and op.shape[-1] < op.source.shape[-1]
     mask = op.value
@@ -63,7 +63,7 @@ def future_leaks(model: nn.Module, example: Example, trace: Trace) -> list[Leak]
     if not declared and not any(not op.arg("bidirectional") for op in trace.of(Kind.RECURRENT)):
         return []
     for position, (tensor, sample_dim) in enumerate(list(zip(example.tensors, example.sample_dims()))[:3]):
-        for dim in (d for d in range(tensor.ndim) if d != sample_dim and tensor.shape[d] >= 4):
+        for dim in (d for d in range(tensor.ndim) if d != sample_dim and tensor.shape[d] >= 4 and (d != 1 or tensor.ndim < 4 or not declared)):
             if leaks := _leaks_along(model, example, norms, position, dim):
                 return [Leak(op, change, declared or _predicts_tokens(trace)) for op, change in leaks.items()]
     return []

@@ -17,7 +17,7 @@ _BATCH = re.compile(
     r"(^|_)(batch(_?size|_?sz)?|(mini|micro)_?batch(_?size)?|bs|bsz|(ims|images|samples)_per_\w+)($|_per_|_train)"
 )
 _NOT_TRAINING_BATCH = re.compile(
-    r"val|test|eval|infer|pred|dev_|log|n_batch|num_batch|max_|sample_|total|global|effective|use_"
+    r"val|test|eval|infer|pred|dev_|log|(^|_)n_batch|num_batch|max_|sample_|total|global|effective|use_"
 )
 _PER_DEVICE = re.compile(r"micro|mini|per_(gpu|device)|train")
 _CONFIG_ENTRY = re.compile(

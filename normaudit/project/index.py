@@ -14,7 +14,7 @@ from normaudit.findings import AuditError
 from normaudit.project.files import CONFIG_SUFFIXES, MAX_SOURCE_BYTES, SOURCE_SUFFIXES, list_files
 from normaudit.project.outline import Outline
 
-_NOT_TRAINING = re.compile(r"test|eval|infer|predict|demo|bench|export|sample|generate|valid|convert|visual|plot|setup")
+_NOT_TRAINING = re.compile(r"test|eval|infer|predict|demo|bench|export|sample|generate|valid|convert|visual|plot|setup|linear|lincls|probe")
 _MAX_SCRIPTS = 3
 
 

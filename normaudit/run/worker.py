@@ -66,6 +66,8 @@ def work(job: Job, project: Project | None, task: Task, pipe: Connection, scratc
     try:
         rehearsal.run()
         pipe.send(("batch_size", rehearsal.batch_size()))
+        if os.environ.get("NORMAUDIT_DEBUG"):
+            print(job.script, *rehearsal.runtime.skipped, sep="\n  passed over ", file=sys.stderr, flush=True)
     except BaseException as error:
         if os.environ.get("NORMAUDIT_DEBUG"):
             traceback.print_exc()

@@ -97,6 +97,7 @@ class Recorder(TorchFunctionMode):
         elif spec.kind is Kind.EMBEDDING and kwargs.get("max_norm"):
             self._back_up(args[1])
         try:
+            _check_bounds(spec, args)
             result = func(*args, **kwargs) if self.noise else _without_noise(spec, func, args, kwargs)
         except Exception:
             self._record_failure(spec, args, kwargs)
@@ -219,6 +220,16 @@ def parameters_behind(op: Op) -> list[Op]:
         seen.update(fresh)
         stack += fresh
     return found
+
+
+def _check_bounds(spec: Spec, args: tuple[Any, ...]) -> None:
+    """Torch does not check packed sequences, and a wrong guess at an input would crash the process."""
+    if spec.name == "_pack_padded_sequence" and max(args[1]) > args[0].shape[int(args[2])]:
+        raise ValueError("a length is longer than its sequence")
+    if spec.kind is Kind.RECURRENT and len(args) == 9 and isinstance(args[3], list):
+        have, want = args[0].shape[-1], args[3][0].shape[1]
+        if have != want:
+            raise ValueError(f"the recurrent layer takes {want} features, not {have}")
 
 
 def _without_noise(spec: Spec, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
@@ -214,7 +214,7 @@ def identify(function: Callable[..., Any]) -> tuple[Spec, bool]:
 
 
 def refine(spec: Spec, argument: Callable[[str], Any]) -> Spec:
-    """Some functions are ReLUs or not, depending on their bounds."""
+    """Some functions are ReLUs or not, depending on their bounds, and packed input shifts an RNN's arguments."""
     if spec.name == "hardtanh" and argument("min_val") == 0 and (argument("max_val") or 1) > 1:
         return TABLE["relu6"]
     if (
@@ -224,6 +224,8 @@ def refine(spec: Spec, argument: Callable[[str], Any]) -> Spec:
         and low == 0
     ):
         return TABLE["relu"]
+    if spec.kind is Kind.RECURRENT and isinstance(argument("params"), tuple) and isinstance(argument("has_biases"), tuple):
+        return replace(spec, signature=("input", "batch_sizes", *spec.signature[1:-1]))
     if spec.name == "leaky_relu" and argument("negative_slope") == 0:
         return TABLE["relu"]
     return spec
