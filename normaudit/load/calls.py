@@ -18,7 +18,7 @@ from normaudit.load.loaders import Loader, Loaders
 from normaudit.load.runtime import Runtime
 from normaudit.load.search import Search, parameters_of
 from normaudit.load.sizing import fit
-from normaudit.load.subject import materialize_lazy, parts_used_by
+from normaudit.load.subject import has_forward, materialize_lazy, parts_used_by
 from normaudit.load.unknown import Unknown, holds_unknown
 from normaudit.trace import frames
 from normaudit.trace.example import Call, Example, map_tensors, outputs_in, tensors_in
@@ -73,7 +73,7 @@ class StepRecorder(Recorder):
                 args=failed.args,
                 kwargs=failed.kwargs,
                 inputs=failed.inputs,
-                location=failed.location,
+                site=failed.site,
                 from_input=failed.from_input,
             )
             return loss
@@ -115,6 +115,12 @@ class Calls:
 
     def _answer(self, module: nn.Module, call: Call) -> Any:
         self.runtime.model_calls += 1
+        if (
+            call.method != "__call__"
+            and has_forward(module)
+            and (holds_unknown([call.args, call.kwargs]) or "generat" in call.method or not torch.is_grad_enabled())
+        ):
+            return Unknown("output")  # sampling can take thousands of passes, and says nothing about training
         modes = [(part, part.training) for part in module.modules()]
         learns = torch.is_grad_enabled() and any(mode for _, mode in modes)
         seen = Seen(module, frames.user_location(sys._getframe(1)), self.loaders.active, learns, modes)
@@ -199,7 +205,7 @@ class Calls:
                 axis = Axis(axis.dim, count, axis.inner)
             if value.is_floating_point() and torch.is_grad_enabled():
                 value = value.requires_grad_().clone()
-            details = {"samples": axis, "channels": op.channels, "pairwise": op.pairwise, "location": seen.location}
+            details = {"samples": axis, "channels": op.channels, "pairwise": op.pairwise}
             seen.outputs.append(
                 self.step.add(
                     value, _MODEL, inputs=seen.inputs, from_input=True, item=trace.outputs.index(op), **details

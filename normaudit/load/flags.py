@@ -5,14 +5,14 @@ from __future__ import annotations
 import argparse
 import re
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from normaudit.findings import AuditError
+from normaudit.findings import AuditError, relative_path
 from normaudit.load.runtime import Finished
 from normaudit.load.unknown import Unknown, stand_in
+from normaudit.project.job import Steering
 
 _CONFIG_FLAG = re.compile(r"config|cfg|^opt$|yaml|hparams|^conf$|^c$")
 _DISTRIBUTED_FLAG = re.compile(r"distributed|ddp|world_size|^rank$|sync_?bn")
@@ -21,13 +21,8 @@ _CONFIG_FILE = re.compile(r"\.(ya?ml|json|toml)$")
 
 @dataclass
 class Flags:
-    """`names` and `configs` steer the script towards the wanted model. `documented` is a launch command."""
-
     given: tuple[str, ...]
-    names: Sequence[str] = ()
-    configs: Sequence[Path] = ()
-    documented: Sequence[str] = ()
-    any_config: Path | None = None
+    steering: Steering
     assumed: dict[str, Any] = field(default_factory=dict)
     error: AuditError | None = None
 
@@ -71,9 +66,13 @@ class Flags:
 
     def _follow_launch_command(self, action: argparse.Action) -> None:
         """Distributed training is switched on by the command that the project documents, not by defaults."""
-        flag = next((word for word in self.documented if word in action.option_strings), None)
+        flag = next((word for word in self.steering.documented if word in action.option_strings), None)
         if flag and _DISTRIBUTED_FLAG.search(action.dest):
-            value = action.const if action.nargs == 0 else "".join(self.documented[self.documented.index(flag) + 1 :][:1])
+            value = (
+                action.const
+                if action.nargs == 0
+                else "".join(self.steering.documented[self.steering.documented.index(flag) + 1 :][:1])
+            )
             if action.nargs == 0 or value.isdigit():
                 action.default = self.assumed[flag] = value
 
@@ -82,23 +81,34 @@ class Flags:
         names_config = bool(_CONFIG_FILE.search(str(default))) or (
             not default and bool(_CONFIG_FLAG.search(action.dest))
         )
-        if names_config and self.configs and not re.search("data|deepspeed|ds_|log", action.dest):
-            return None if default and Path(str(default)).resolve() in self.configs else str(self.configs[0])
+        if names_config and self.steering.configs and not re.search("data|deepspeed|ds_|log", action.dest):
+            return (
+                None
+                if default and Path(str(default)).resolve() in self.steering.configs
+                else relative_path(self.steering.configs[0])
+            )
         choices = list(action.choices or ())
-        wanted = [choice for choice in choices if _simplified(choice) in map(_simplified, self.names)]
+        wanted = [choice for choice in choices if _simplified(choice) in map(_simplified, self.steering.names)]
         if wanted and default not in wanted:
             return wanted[0]
+        if (
+            isinstance(default, str)
+            and default in self.steering.alternatives
+            and re.search("model|arch|net", action.dest)
+        ):
+            return self.steering.alternatives[default]
+        required = required and default is None
         if not required and not (names_config and not default):
             return None
-        for flag, value in zip(self.documented, self.documented[1:]):
+        for flag, value in zip(self.steering.documented, self.steering.documented[1:]):
             for text in (
                 value if flag in action.option_strings else None,
                 *(w.partition("=")[2] for w in (flag, value) if w.partition("=")[0] in action.option_strings),
             ):
                 if text and not re.search(r"[$<\[{]", text) and (not names_config or Path(text).exists()):
                     return text
-        if names_config and self.any_config and (required or action.dest in ("config", "cfg", "config_file")):
-            return str(self.any_config)
+        if names_config and self.steering.any_config and (required or action.dest in ("config", "cfg", "config_file")):
+            return relative_path(self.steering.any_config)
         if not required:
             return None
         if choices:

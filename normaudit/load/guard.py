@@ -99,7 +99,8 @@ def _only_asks(args: tuple[Any, ...]) -> bool:
 
 def _pretend_to_write(allowed: Callable[[Any], bool]) -> None:
     """Log files and output folders appear to work, so that the code around them still runs."""
-    real_open, real_mkdir = builtins.open, os.mkdir
+    real_open, real_mkdir, is_folder, exists = builtins.open, os.mkdir, os.path.isdir, os.path.exists
+    made: set[str] = set()
 
     def open_(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if set(mode) & set("wax") and "opener" not in kwargs and not allowed(file):
@@ -109,9 +110,14 @@ def _pretend_to_write(allowed: Callable[[Any], bool]) -> None:
     def mkdir(path: Any, *args: Any, **kwargs: Any) -> None:
         if allowed(path):
             real_mkdir(path, *args, **kwargs)
+        else:
+            made.add(os.path.abspath(path))
+
+    def or_made(test: Callable[[Any], bool]) -> Any:
+        return lambda path: test(path) or (not isinstance(path, int) and os.path.abspath(path) in made)
 
     builtins.open = io.open = open_  # type: ignore[assignment]
-    os.mkdir = mkdir
+    os.mkdir, os.path.isdir, os.path.exists = mkdir, or_made(is_folder), or_made(exists)
 
 
 def _restrict_in_kernel(writable: tuple[str, ...]) -> None:

@@ -18,7 +18,7 @@ from normaudit.trace.example import Example
 from normaudit.trace.graph import Trace
 from normaudit.trace.norms import is_synchronised
 from normaudit.trace.objective import Negatives, Step, Use, find_negatives
-from normaudit.trace.origins import built_at, init_of
+from normaudit.trace.origins import built_at, init_of, origin_of
 from normaudit.trace.queries import consumers, descends
 from normaudit.trace.table import Kind, Trait
 
@@ -34,7 +34,7 @@ class Evidence:
     stepped: bool
     loader: Loader | None
     cluster: Cluster
-    optimizers: list[tuple[Fact, set[int]]]
+    optimizers: list[tuple[Fact, dict[int, str]]]
     unknown_calls: list[tuple[str, Location | None]]
     constants: Callable[[], list[Constant]]
 
@@ -129,7 +129,7 @@ class Evidence:
             )
 
         identities = {id(parameter) for parameter in model.parameters()}
-        optimizer = next((fact for fact, owned in self.optimizers if owned & identities), Fact())
+        optimizer = next((fact for fact, owned in self.optimizers if owned.keys() & identities), Fact())
         loader = training.loader if training and (training.loader or training.rows) else self.loader
         batch_size, views = self._batch(training, loader, bool(optimizer.value))
         if batch_size.value and parallel.value == "DataParallel" and devices.value:
@@ -157,7 +157,9 @@ class Evidence:
             views=views,
             devices=devices,
             parallel=parallel,
-            sync_bn=Fact(True, built_at(synchronised)) if synchronised else Fact(),
+            sync_bn=Fact(True, getattr(origin_of(synchronised), "converted_at", None) or built_at(synchronised))
+            if synchronised
+            else Fact(),
             drop_last=Fact(loader.drop_last, place) if loader and loader.drop_last is not None else Fact(),
             dataset_size=Fact(loader.size, place) if loader and loader.size and not parallel.value else Fact(),
             loss=Fact(loss.name, loss.location) if loss else Fact(),
@@ -184,7 +186,14 @@ class Evidence:
         rows = training.rows if training else None
         if loader and loader.batch_size:
             size, views = loader.batch_size, Fact()
-            if training and rows and loader.delivered and rows % loader.delivered == 0 and rows > loader.delivered:
+            if (
+                training
+                and rows
+                and loader.delivered
+                and rows % loader.delivered == 0
+                and (rows != SIZE or rows <= 4 * loader.delivered)
+                and rows > loader.delivered
+            ):
                 views = Fact(rows // loader.delivered, training.location)
             elif training and rows and rows < (loader.delivered or 0) and loader.delivered == size:
                 return Fact(rows, training.location, f"each batch of {size} is split"), views

@@ -192,7 +192,9 @@ class Libraries(importlib.abc.MetaPathFinder):
             given = list(self.flags.given)
             steering = self._steering(hydra, folder, name, given)
             config = hydra.compose(name, steering + given, return_hydra_config=True)
-        self.flags.assumed.update(choice.lstrip("+").split("=", 1) for choice in steering if not choice.startswith("hydra/"))
+        self.flags.assumed.update(
+            choice.lstrip("+").split("=", 1) for choice in steering if not choice.startswith("hydra/")
+        )
         config.hydra.runtime.output_dir, config.hydra.job.num, config.hydra.job.id = str(Path.cwd()), 0, "0"
         HydraConfig.instance().set_config(config)
         config = OmegaConf.masked_copy(config, [key for key in config if key != "hydra"])
@@ -214,10 +216,10 @@ class Libraries(importlib.abc.MetaPathFinder):
                     continue
                 if not demand:
                     raise
-                options = [c.stem for c in self.flags.configs if c.parent == folder / demand[1]]
+                options = [c.stem for c in self.flags.steering.configs if c.parent == folder / demand[1]]
                 choices.append(f"{demand[1]}={(options or [demand[2]])[0]}")
-        if self.flags.names and not any(wanted in text for wanted in self.flags.names) and not given:
-            for config in (c for c in self.flags.configs if c.parent != folder and c.is_relative_to(folder)):
+        if self.flags.steering.names and not any(wanted in text for wanted in self.flags.steering.names) and not given:
+            for config in (c for c in self.flags.steering.configs if c.parent != folder and c.is_relative_to(folder)):
                 for prefix in ("", "+"):
                     choice = f"{prefix}{config.parent.relative_to(folder).as_posix()}={config.stem}"
                     try:

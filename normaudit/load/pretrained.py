@@ -12,11 +12,10 @@ import torch
 import torch.utils.model_zoo
 from torch import nn
 
-from normaudit.load.stage import site_of
 from normaudit.load.unknown import Unknown
 from normaudit.trace import frames
 from normaudit.trace.example import tensors_in
-from normaudit.trace.origins import Init, note_init
+from normaudit.trace.origins import Init, note_init, site_of
 
 _MAX_LOADED_BYTES = 200_000_000
 
@@ -36,7 +35,10 @@ class Withheld(OrderedDict[str, Any]):
 
 def _pretrained_here() -> Init:
     caller = next((f for f in frames.walk(sys._getframe(1)) if frames.is_users(f.f_code.co_filename)), None)
-    return Init("pretrained", site_of(caller) if caller else None, pretrained=True)
+    building = any(
+        f.f_code.co_name == "__init__" and isinstance(frames.receiver(f), nn.Module) for f in frames.walk(caller)
+    )
+    return Init("pretrained", site_of(caller) if caller else None, pretrained=True, in_constructor=building)
 
 
 def mark_pretrained(module: nn.Module) -> None:
@@ -47,8 +49,9 @@ def mark_pretrained(module: nn.Module) -> None:
 
 
 class Checkpoints:
-    def __init__(self, active: Callable[[], bool]) -> None:
+    def __init__(self, active: Callable[[], bool], is_expected: Callable[[BaseException], bool]) -> None:
         self._active = active
+        self._is_expected = is_expected
         self._awaited = False  # code often copies a checkpoint into another dict before it loads it
 
     def withhold(self, *args: Any, **kwargs: Any) -> Withheld:
@@ -61,6 +64,8 @@ class Checkpoints:
         def torch_load(file: Any, *args: Any, **kwargs: Any) -> Any:
             if not self._active() or hasattr(file, "read"):
                 return read(file, *args, **kwargs)
+            if not os.path.isfile(os.fspath(file)) and self._is_expected(FileNotFoundError()):
+                raise FileNotFoundError(file)  # the script resumes if it can, and starts afresh if not
             if not os.path.isfile(os.fspath(file)) or os.path.getsize(file) > _MAX_LOADED_BYTES:
                 return self.withhold()
             contents = read(file, "cpu", weights_only=kwargs.get("weights_only", True))

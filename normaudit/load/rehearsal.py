@@ -74,7 +74,7 @@ class Rehearsal:
         self.runtime = Runtime(job.overlay, watched)
         self.stage = Stage()
         self.cluster = Cluster(job.devices)
-        self.flags = Flags(job.options.script_args, job.steering_names, job.configs, job.documented, job.any_config)
+        self.flags = Flags(job.options.script_args, job.steering)
         self.loaders = Loaders(
             lambda: (
                 not self.runtime.cuts
@@ -90,7 +90,7 @@ class Rehearsal:
         self.errors: dict[Candidate, AuditError] = {}
         self.assumed: dict[nn.Module, dict[str, Any]] = {}
         self.doubts: dict[nn.Module, AuditError] = {}
-        self.optimizers: list[tuple[Fact, set[int]]] = []
+        self.optimizers: list[tuple[Fact, dict[int, str]]] = []
         self.delivered: list[nn.Module] = []
         self.scope: dict[str, Any] = {}
 
@@ -116,6 +116,7 @@ class Rehearsal:
         files = [candidate.file for candidate in self.job.wanted if not candidate.module]
         roots = self.project.import_roots([*([script] if script else []), *files])
         sys.path[:0] = [str(folder) for folder in dict.fromkeys([*([script.parent] if script else []), *roots])]
+        sys.path += map(str, self.project.package_folders(files))
         sys.argv = [str(script or ""), *self.job.options.script_args]
         os.chdir(self.job.folder)
         _seed()
@@ -136,12 +137,12 @@ class Rehearsal:
         exec(self.runtime.compile(script), self.scope)
 
     def _install(self) -> None:
-        runtime, checkpoints = self.runtime, Checkpoints(lambda: not self.auditing)
+        runtime, checkpoints = self.runtime, Checkpoints(lambda: not self.auditing, self.runtime.is_expected)
         runtime.on_backward, runtime.on_step_end = self._backward, self._step_ended
         runtime.watch, runtime.call_with_defaults = self._watch_factory, self._call_with_defaults
         for part in (runtime, self.cluster, self.flags, self.loaders, checkpoints):
             part.install()
-        trainers.install(runtime, self.cluster)
+        trainers.install(runtime, self.cluster, self.flags)
         Libraries(runtime, checkpoints, self.flags, lambda: not self.auditing).install()
         self._hold_back_training()
         self._watch_classes()
@@ -170,7 +171,11 @@ class Rehearsal:
         def note_optimizer(instance: Any, parameters: Any, defaults: Any) -> None:
             start(instance, parameters, defaults)
             if not self.auditing:
-                owned = {id(p) for group in instance.param_groups for p in group["params"]}
+                owned = {
+                    id(p): f"lr {g.get('lr')}, decay {g.get('weight_decay')}"
+                    for g in instance.param_groups
+                    for p in g["params"]
+                }
                 self.optimizers.append((Fact(type(instance).__name__, frames.user_location(sys._getframe(1))), owned))
                 instance.step = types.MethodType(lambda _, closure=None, **kwargs: closure and closure(), instance)
 
@@ -423,7 +428,8 @@ class Rehearsal:
             if home in self.project.closure(outline.path) and outline.is_script
         ]
         return constants_in(
-            self.project, [*self.job.configs[:1], *sorted(users, key=lambda p: nearness(p, home), reverse=True)[:4]]
+            self.project,
+            [*self.job.steering.configs[:1], *sorted(users, key=lambda p: nearness(p, home), reverse=True)[:4]],
         )
 
     def _hand_over(self, candidate: Candidate, model: nn.Module, name: str, evidence: Evidence) -> None:
@@ -468,7 +474,13 @@ class Rehearsal:
         )
         doubt = next((error for part, error in self.doubts.items() if part in set(model.modules())), None)
         notes = tuple(dict.fromkeys(map(str, self.runtime.skipped)))
-        return Subject(model, name, location, example, setup, step, self.job.options, notes, doubt, self.stage)
+        optimized = {
+            path: owned[id(p)] for _, owned in self.optimizers for path, p in model.named_parameters() if id(p) in owned
+        }
+        files = tuple(dict.fromkeys(self.runtime.executed))
+        return Subject(
+            model, name, location, example, setup, step, self.job.options, notes, doubt, self.stage, optimized, files
+        )
 
     @staticmethod
     def _location_of(model: nn.Module, candidate: Candidate) -> Location | None:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from normaudit.findings import AuditError, Location
 from normaudit.load.forgiving import RUNTIME, guarded_lines, make_forgiving
-from normaudit.load.unknown import Several, Unknown, UnknownFloat, stand_in
+from normaudit.load.unknown import Several, Unknown, UnknownFloat, stand_in, with_settings
 from normaudit.project.files import parse, read_source
 from normaudit.trace import frames
 from normaudit.trace.example import tensors_in
@@ -98,6 +98,11 @@ class Runtime:
         if len(self.skipped) < 200:
             self.skipped.append(frames.describe(error))
         return True
+
+    def is_expected(self, error: BaseException) -> bool:
+        """Whether the user's code that is running would catch this."""
+        caller = next((f for f in frames.walk(sys._getframe(1)) if frames.is_users(f.f_code.co_filename)), None)
+        return caller is not None and self._is_handled(error, caller)
 
     def _is_handled(self, error: BaseException, start: types.FrameType) -> bool:
         """Whether the user's own `try` is waiting for this. A catch-all far up the stack does not count."""
@@ -212,7 +217,7 @@ class Runtime:
         if iterates or (package and isinstance(first, nn.Module | torch.utils.data.DataLoader) and self._wraps(name)):
             wrapped = [arg for arg in args if not isinstance(arg, str | int | float | Tensor)]
             return first if iterates or len(wrapped) < 2 else tuple(wrapped)
-        return Unknown(path, package)
+        return with_settings(Unknown(path, package), {**first, **kwargs} if type(first) is dict else kwargs)
 
     @staticmethod
     def _wraps(name: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import inspect
 import itertools
+import linecache
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -15,12 +16,12 @@ import torch
 from torch import Tensor, nn
 
 from normaudit.findings import AuditError
-from normaudit.load.sizing import collapses, time_first
+from normaudit.load.sizing import collapses, keeps_resolution, time_first
 from normaudit.options import InputSpec
 from normaudit.trace import frames
 from normaudit.trace.example import Call, Example, tensors_in
 from normaudit.trace.graph import Op, Trace
-from normaudit.trace.queries import downstream, keeps_values, upstream
+from normaudit.trace.queries import cost, downstream, keeps_values, upstream
 from normaudit.trace.recorder import record
 from normaudit.trace.state import seeded
 from normaudit.trace.table import Kind, Trait
@@ -28,10 +29,12 @@ from normaudit.trace.table import Kind, Trait
 BATCH = 2
 _ATTEMPTS = 120
 _STEPS = 16
-_SIDES = {1: (256, 1024, 16000, 64), 2: (96, 128, 224, 256, 64, 32, 28, 512), 3: (32, 64, 16, 96)}
+_WORK = 3e11  # multiplications, over all attempts
+_SIDES = {1: (64, 256, 1024, 16000), 2: (96, 128, 224, 256, 64, 32, 28, 512), 3: (32, 64, 16, 96)}
 _USUAL_SIDES = (8, 16, 24, 28, 32, 40, 48, 64, 80, 84, 96, 100, 112, 128, 160, 192, 224, 227, 256, 299, 320, 384, 512)
 _MAX_VALUES = 5_000_000
 _ROLES = [
+    (r"^max_", "count"),
     (r"len(gth)?s?($|_)|_sizes$", "lengths"),
     (r"pad.*mask|mask.*pad", "padding"),
     (r"mask", "mask"),
@@ -47,12 +50,12 @@ _ROLES = [
 
 @dataclass(frozen=True)
 class Slot:
-    """One argument, or one key of a dict argument. `shape` is that of a sample."""
+    """One argument, or one entry of a dict or tuple argument. `shape` is that of a sample."""
 
     name: str
     role: str
     shape: tuple[int, ...] = ()
-    key: str | None = None
+    key: str | int | None = None
     high: int = 2
 
 
@@ -74,7 +77,8 @@ class Search:
         tried: set[Guess] = set()
         best: tuple[Any, Trace] | None = None
         passable: Guess | None = None
-        while queue and len(tried) < attempts:
+        work = 0.0
+        while queue and len(tried) < attempts and work < _WORK:
             guess = heapq.heappop(queue)[2]
             if guess in tried or sum(math.prod(slot.shape) for slot in guess) > _MAX_VALUES:
                 continue
@@ -83,6 +87,7 @@ class Search:
             if self.axis == 0 and time_first(trace):
                 self.axis = 1
                 trace = record(self.model, self._example(guess))
+            work += cost(trace) + 3e6 * len(trace.ops)
             if trace.error is None:
                 guess = self._with_vocabulary(guess, trace)
                 if not collapses(trace) and _keeps_batch(trace):
@@ -131,10 +136,12 @@ class Search:
         if role != "data":
             return Slot(name, role, (_STEPS,) if role == "tokens" else ())
         layer = self.layers[0] if self.layers else None
-        if isinstance(layer, nn.Embedding) and not re.search("im|pixel|feat|noise|^z$|latent|audio|wav|mel", name):
+        if isinstance(layer, nn.Embedding) and not re.search("im|pixel|feat|noise|^z$|latent|audio|wav|mel|spec", name):
             return Slot(name, "tokens", (_STEPS,))
         layer = next((m for m in self.layers if not isinstance(m, nn.Embedding)), None)
         shape = (_sample_shape(layer) if layer else None) or (_STEPS,)
+        if len(shape) == 3 and shape[1] > 32 and keeps_resolution(self.model):
+            shape = (shape[0], 32, 32)
         return Slot(name, "data", (_STEPS, *shape) if len(shape) == 1 and self.sequential else shape)
 
     def _example(self, guess: Guess) -> Example:
@@ -142,8 +149,14 @@ class Search:
         with seeded():
             for slot in guess:
                 value = self._value(slot, guess[0])
-                values[slot.name] = value if slot.key is None else {**values.get(slot.name, {}), slot.key: value}
-        return Example((as_call(self.parameters, values, self.method),), self.axis, guessed=True)
+                if isinstance(slot.key, int):
+                    value = (*values.get(slot.name, ()), value)
+                values[slot.name] = (
+                    {**values.get(slot.name, {}), slot.key: value} if isinstance(slot.key, str) else value
+                )
+        example = Example((as_call(self.parameters, values, self.method),), self.axis, guessed=True)
+        like = next((p for p in self.model.parameters() if p.is_floating_point()), torch.zeros(()))
+        return example.map(lambda t, _: t.to(like.device, like.dtype if t.is_floating_point() else None))
 
     def _value(self, slot: Slot, main: Slot) -> Any:
         channels_first = len(main.shape) > 2 or (
@@ -222,6 +235,16 @@ class Search:
             name = next((slot.name for slot in guess if slot.key), guess[0].name)
             kept = tuple(slot for slot in guess if slot.key or slot.name != name)
             yield (*kept, replace(self._slot(key, first=not kept), name=name, key=key))
+        place = frames.describe(trace.error).location if trace.error else None
+        unpacked = place and re.fullmatch(
+            r"\(?([\w, ]+,[\w ]*)\)? *= *(\w+)", linecache.getline(place.file, place.line).strip()
+        )
+        if unpacked and "unpack" in message and [slot.key for slot in guess if slot.name == unpacked[2]] == [None]:
+            parts = [self._slot(name, first=not n) for n, name in enumerate(unpacked[1].replace(",", " ").split())]
+            yield (
+                *(replace(part, name=unpacked[2], key=n) for n, part in enumerate(parts)),
+                *(s for s in guess if s.name != unpacked[2]),
+            )
         for parameter in self.parameters:
             absent = all(slot.name != parameter.name for slot in guess) and parameter.default is None
             if absent and (re.search(rf"\b{parameter.name}\b|NoneType", message) or isinstance(trace.error, NameError)):

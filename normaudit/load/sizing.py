@@ -49,12 +49,18 @@ def collapses(trace: Trace) -> bool:
     return False
 
 
-def _cropped(example: Example, scale: int) -> Example | None:
+def keeps_resolution(model: nn.Module) -> bool:
+    """A net that never shrinks its maps shows as much on a small image, at a tenth of the cost."""
+    strides = [m.stride for m in model.modules() if hasattr(m, "stride") and not getattr(m, "transposed", False)]
+    return len(strides) > 8 and all(stride in (1, (1, 1)) for stride in strides)
+
+
+def _cropped(example: Example, scale: int, side: int) -> Example | None:
     first = next(iter(example.tensors), None)
     if first is None or example.unbatched:
         return None
     if first.ndim >= 4:
-        limit = (96, 128)[scale] if first.ndim == 4 else (32, 64)[scale]
+        limit = (side, 128)[scale] if first.ndim == 4 else (32, 64)[scale]
         long = {size: limit for size in first.shape[2:] if size > limit}
     elif not first.is_floating_point() and first.ndim == 2:
         long = {size: 64 for size in [first.shape[1 - example.axis]] if size > 64 and not scale}
@@ -92,7 +98,11 @@ def _sizes(model: nn.Module, example: Example, smallest: bool) -> Iterator[tuple
 
     if not fixed:
         if not example.guessed:
-            yield from ((batched(cropped), True) for scale in (0, 1) if (cropped := _cropped(few, scale)))
+            yield from (
+                (batched(cropped), True)
+                for scale in (0, 1)
+                if (cropped := _cropped(few, scale, 32 if keeps_resolution(model) else 96))
+            )
         yield batched(few), False
         with seeded():
             yield example.resized(max(example.batch, 2)), False

@@ -12,8 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from normaudit.load.unknown import Unknown
 from normaudit.trace import deferred, frames
 from normaudit.trace.example import tensors_in
-from normaudit.trace.origins import ORIGIN_ATTRIBUTE, Init, Origin, Site, init_of, note_init, origin_of
+from normaudit.trace.origins import ORIGIN_ATTRIBUTE, Init, Origin, init_of, note_init, origin_of, site_of
 from normaudit.trace.state import patched
 from normaudit.trace.table import Kind, identify
 
@@ -34,18 +33,6 @@ _READS_NO_VALUES = frozenset(
     "storage_offset data detach set _base _version _has_compatible_shallow_copy_type t T transpose".split()
 )
 _COPIES = frozenset({"clone", "to", "float", "half", "bfloat16", "double"})
-
-
-@lru_cache(maxsize=65536)
-def _span(code: CodeType, instruction: int) -> Any:
-    if not hasattr(code, "co_positions"):
-        return None
-    line, end_line, column, end_column = next(itertools.islice(code.co_positions(), instruction // 2, None))
-    return line, column, end_line, end_column
-
-
-def site_of(frame: FrameType) -> Site:
-    return Site(frames.location_of(frame), _span(frame.f_code, frame.f_lasti), frame.f_code.co_name)
 
 
 def origin_here(module: nn.Module, start: FrameType | None) -> Origin:
@@ -101,6 +88,15 @@ class Stage(TorchFunctionMode):
                 note_init(tensor, _init_here("trunc_normal"))
             return tensor
 
+        convert = nn.SyncBatchNorm.convert_sync_batchnorm.__func__  # type: ignore[attr-defined]
+
+        def synchronise(kind: type, module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+            result = convert(kind, module, *args, **kwargs)
+            if result is not module and (origin := origin_of(module)):
+                vars(result)[ORIGIN_ATTRIBUTE] = replace(origin, converted_at=frames.user_location(sys._getframe(1)))
+            return result
+
+        nn.SyncBatchNorm.convert_sync_batchnorm = classmethod(synchronise)  # type: ignore[method-assign,assignment]
         nn.Module.__init__ = note_origin  # type: ignore[method-assign,assignment]
         nn.init._no_grad_trunc_normal_ = trunc_normal
         # Lets nn.init's functions run here, so that the mode sees the plain draws that they end in.
@@ -156,6 +152,17 @@ class Stage(TorchFunctionMode):
         if not waiting:
             return func(*args, **kwargs)
         first = args[0] if args else None
+        if (
+            self.building
+            and len(waiting) == len(tensors) == 2
+            and first is waiting[0]
+            and first.shape == waiting[1].shape
+        ):
+            averages = in_place and name in ("add", "lerp") and first.numel() > 1_000_000
+            if (name == "copy" or averages) and first._base is waiting[
+                1
+            ]._base is None:  # a moving average starts as a copy
+                return deferred.defer(first, like=waiting[1])
         if len(tensors) == 1 and first is waiting[0]:
             rest = args[1:]
             if in_place and deferred.log_write(first, name, lambda values: func(values, *rest, **kwargs)):

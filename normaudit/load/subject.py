@@ -6,6 +6,7 @@ import copy
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,6 +38,8 @@ class Subject:
     notes: tuple[str, ...] = ()
     doubt: AuditError | None = None  # why the weights may differ from those that training starts with
     stage: Stage | None = None
+    optimized: dict[str, str] = field(default_factory=dict)  # the optimizer settings of each parameter that has any
+    files: tuple[Path, ...] = ()  # the source that ran
     progress: Callable[[str], None] = lambda text: None
 
     @property

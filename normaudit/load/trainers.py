@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import importlib.metadata
 import inspect
+import pkgutil
+import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from normaudit.findings import relative_path
+from normaudit.load.flags import Flags
 from normaudit.load.hardware import Cluster, Wrapping
 from normaudit.load.runtime import Runtime
 from normaudit.load.unknown import Several, Unknown, is_unknown
@@ -90,6 +97,7 @@ class LightningModule(_Hooks, nn.Module):
 class _Trainer:
     runtime: ClassVar[Runtime]
     cluster: ClassVar[Cluster]
+    flags: ClassVar[Flags]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(Unknown("trainer"), name)
@@ -170,14 +178,42 @@ def _lightning_keeps_modes() -> bool:
 
 
 def lightning_cli(model_class: Any = None, datamodule_class: Any = None, *args: Any, **kwargs: Any) -> Any:
-    build = _Trainer.runtime.call_with_defaults
+    import yaml
+
+    flags = _Trainer.flags
+    given = [word.rpartition("=")[2] for word in flags.given if word.endswith((".yaml", ".yml"))]
+    file = next(iter((*given, *flags.steering.configs)), flags.steering.any_config)
+    config = yaml.safe_load(Path(file).read_bytes()) if file else {}
+    if file and not given:
+        flags.assumed["--config"] = relative_path(file)
     cli: Any = Unknown("cli")
-    cli.trainer = LightningTrainer(**kwargs.get("trainer_defaults", {}))
-    cli.model, cli.datamodule = (
-        build(kind) if isinstance(kind, type) else None for kind in (model_class, datamodule_class)
-    )
-    cli.trainer.fit(cli.model, datamodule=cli.datamodule)
+    cli.trainer = LightningTrainer(**kwargs.get("trainer_defaults", {}) | config.get("trainer", {}))
+    cli.datamodule = cli.trainer.attempt(_instantiate, config.get("data", {}), datamodule_class)
+    cli.model = _instantiate(config.get("model", {}), model_class)
+    if kwargs.get("run", True):
+        cli.trainer.fit(cli.model, datamodule=cli.datamodule)
     return cli
+
+
+def _instantiate(node: Any, kind: Any = None) -> Any:
+    """Builds the `class_path` and `init_args` entries of a LightningCLI config."""
+    if isinstance(node, list):
+        return [_instantiate(item) for item in node]
+    if isinstance(node, str) and re.fullmatch(r"[\d.]+e-?\d+", node):
+        return float(node)  # YAML 1.1 reads 1e-4 as text
+    if isinstance(node, dict) and "class_path" in node:
+        path, node = node["class_path"], node.get("init_args", {})
+        kind = _Trainer.runtime.missing(path) if _Trainer.runtime.withholds(path) else pkgutil.resolve_name(path)
+    if not isinstance(node, dict):
+        return node
+    arguments = {name: _instantiate(value) for name, value in node.items()}
+    if not callable(kind):
+        return arguments or None
+    hints = inspect.signature(kind).parameters if isinstance(kind, type) else {}
+    for name, value in arguments.items():
+        if name in hints and isinstance(value, dict) and dataclasses.is_dataclass(hints[name].annotation):
+            arguments[name] = _Trainer.runtime.call_with_defaults(functools.partial(hints[name].annotation, **value))
+    return _Trainer.runtime.call_with_defaults(functools.partial(kind, **arguments))
 
 
 class HuggingFaceTrainer(_Trainer):
@@ -206,8 +242,8 @@ class HuggingFaceTrainer(_Trainer):
         return model(inputs) if is_unknown(inputs) else model(**inputs)
 
 
-def install(runtime: Runtime, cluster: Cluster) -> None:
-    _Trainer.runtime, _Trainer.cluster = runtime, cluster
+def install(runtime: Runtime, cluster: Cluster, flags: Flags) -> None:
+    _Trainer.runtime, _Trainer.cluster, _Trainer.flags = runtime, cluster, flags
     Unknown.known_parts.update(
         LightningModule=LightningModule,
         LightningDataModule=LightningDataModule,

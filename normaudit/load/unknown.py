@@ -168,6 +168,13 @@ def stand_in(path: str, package: str | None = None) -> Any:
     )
 
 
+def with_settings(holder: Unknown, settings: dict[Any, Any]) -> Unknown:
+    """A missing config class (HParams, EasyDict) still holds the values that it was given."""
+    for name, value in settings.items():
+        holder[name] = with_settings(Unknown(str(name)), value) if type(value) is dict else value
+    return holder
+
+
 def is_unknown(value: Any) -> bool:
     return isinstance(value, Unknown | UnknownFloat)
 

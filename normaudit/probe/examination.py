@@ -16,11 +16,13 @@ from normaudit.load.sizing import fit
 from normaudit.load.subject import Subject, example_of_parts, find_example, materialize_lazy
 from normaudit.options import Thresholds
 from normaudit.probe import experiments, learnability, sequence, signal
+from normaudit.probe.devices import check_memory
 from normaudit.probe.statistics import Meter, Stats
 from normaudit.probe.weights import Weights, summarize
 from normaudit.trace import deferred, frames
 from normaudit.trace.example import Example
 from normaudit.trace.graph import Op, Trace
+from normaudit.trace.norms import has_learnt_statistics
 from normaudit.trace.objective import Negatives, Use, find_negatives
 from normaudit.trace.origins import built_at, init_of
 from normaudit.trace.queries import Block, consumers, keeps_values, residual_blocks, weights_of
@@ -96,10 +98,7 @@ class Examination:
 
     @cached_property
     def is_trained(self) -> bool:
-        counters = (
-            m.num_batches_tracked for m in self.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)
-        )
-        has_run = any(count is not None and int(count) > 100 for count in counters)
+        has_run = any(map(has_learnt_statistics, self.model.modules()))
         from_hub = self.subject.stage is None and bool(
             getattr(getattr(self.model, "config", None), "_name_or_path", "")
         )
@@ -189,7 +188,7 @@ def _comes_from(op: Op, origin: Op) -> bool:
 
 
 @contextmanager
-def examine(subject: Subject) -> Iterator[Examination]:
+def examine(subject: Subject, histograms: bool = False) -> Iterator[Examination]:
     """Probes a model in train mode. It is put back as it was on the way out."""
     model = subject.model
     example, obstacle = subject.example, None
@@ -203,7 +202,7 @@ def examine(subject: Subject) -> Iterator[Examination]:
         meters: list[Meter] = []
 
         def run(one: Example) -> Trace:
-            meters[:] = [Meter()]
+            meters[:] = [Meter(histograms)]
             return record(model, one, meters[0])
 
         try:
@@ -234,6 +233,7 @@ def _working_example(
             continue
         if trace.error is None:
             return fitted, trace
+        check_memory(trace.error)
         cause = frames.describe(trace.error)
         failure = failure or AuditError(
             f"the forward pass fails on {source.describe() if source else 'its input'} ({cause.message})",
@@ -247,9 +247,10 @@ def _working_example(
 def _probeable(model: nn.Module, example: Example) -> Example:
     like = next((p for p in model.parameters() if p.is_floating_point()), torch.zeros(()))
     halves = (torch.float16, torch.bfloat16)
-    return example.map(
+    typed = example.map(
         lambda t, _: t.to(like.dtype) if t.dtype in halves or (example.guessed and t.is_floating_point()) else t
-    ).map(lambda t, _: t.to(like.device) if t.is_floating_point() or t.ndim > 1 else t)
+    )
+    return typed.to(like.device)
 
 
 def _make_probeable(model: nn.Module) -> dict[str, float]:

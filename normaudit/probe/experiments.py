@@ -84,18 +84,20 @@ def _largest_change(before: list[Tensor], after: list[Tensor], rows: slice) -> f
     return max(changes) if changes else None
 
 
-def sample_dependence(model: nn.Module, example: Example, base: Trace | None = None) -> float | None:
+def sample_dependence(model: nn.Module, example: Example, base: Trace) -> float | None:
     """How far the other samples' outputs move when the first sample changes."""
-    before = _sample_outputs(base or record(model, example), example.batch)
-    after = _sample_outputs(record(model, with_first_sample_changed(example)), example.batch)
-    return _largest_change(before, after, slice(1, None))
+    return change_in_other_samples(base, record(model, with_first_sample_changed(example)), example.batch)
 
 
-def batch_sensitivity(model: nn.Module, example: Example, batch: int, base: Trace | None = None) -> float | None:
+def change_in_other_samples(base: Trace, changed: Trace, batch: int) -> float | None:
+    return _largest_change(_sample_outputs(base, batch), _sample_outputs(changed, batch), slice(1, None))
+
+
+def batch_sensitivity(model: nn.Module, example: Example, batch: int, base: Trace) -> float | None:
     """How far samples' outputs move when they are run in a batch of this size instead."""
     if not 0 < batch < example.batch:
         return None
-    whole = _sample_outputs(base or record(model, example), example.batch)
+    whole = _sample_outputs(base, example.batch)
     return _largest_change(
         whole, _sample_outputs(record(model, example.take(torch.arange(batch))), batch), slice(batch)
     )

@@ -30,7 +30,14 @@ def pooling_norms(trace: Trace) -> list[Op]:
     """The norms whose statistics span more than the features of one position."""
     norms = [op for op in trace.of(Kind.NORM) if uses_own_statistics(op)]
     norms += [op for op in trace.of(Kind.REDUCE) if op.item == 0 and handwritten_statistic(op)]
-    return [op for op in norms if pooled_dims(op) != [op.source.channel_dim] and len(op.source.shape) > 1]
+
+    def per_position(op: Op) -> bool:
+        features = op.source.channels.dim if op.source.channels else len(op.source.shape) - 1
+        return pooled_dims(op) == [features] and (
+            bool(op.source.channels) or len(op.source.shape) > 3 or op.kind is Kind.NORM and op.name != "instance_norm"
+        )
+
+    return [op for op in norms if len(op.source.shape) > 1 and not per_position(op)]
 
 
 def _declares_causality(op: Op) -> bool:
@@ -63,7 +70,11 @@ def future_leaks(model: nn.Module, example: Example, trace: Trace) -> list[Leak]
     if not declared and not any(not op.arg("bidirectional") for op in trace.of(Kind.RECURRENT)):
         return []
     for position, (tensor, sample_dim) in enumerate(list(zip(example.tensors, example.sample_dims()))[:3]):
-        for dim in (d for d in range(tensor.ndim) if d != sample_dim and tensor.shape[d] >= 4 and (d != 1 or tensor.ndim < 4 or not declared)):
+        for dim in (
+            d
+            for d in range(tensor.ndim)
+            if d != sample_dim and tensor.shape[d] >= 4 and (d != 1 or tensor.ndim < 4 or not declared)
+        ):
             if leaks := _leaks_along(model, example, norms, position, dim):
                 return [Leak(op, change, declared or _predicts_tokens(trace)) for op, change in leaks.items()]
     return []
@@ -75,7 +86,7 @@ def _leaks_along(model: nn.Module, example: Example, norms: list[Op], position: 
     held: dict[int, tuple[Tensor, ...]] = {}
     length = example.tensors[position].shape[dim]
 
-    def run(start: int, count: int) -> tuple[list[Tensor], dict[Op, float]]:
+    def run(start: int, count: int, holding: bool = True) -> tuple[list[Tensor], dict[Op, float]]:
         changes: dict[Op, float] = {}
 
         def hold(op: Op, output: Tensor, inputs: dict[Op, Tensor]) -> Tensor | None:
@@ -101,7 +112,7 @@ def _leaks_along(model: nn.Module, example: Example, norms: list[Op], position: 
                 return tensor
             return tensor.slice_scatter(scrambled(tensor).narrow(dim, start, count), dim, start, start + count)
 
-        result = record(model, example.map(change), hold)
+        result = record(model, example.map(change), hold if holding else None)
         floats = [
             (op, t)
             for op, t in zip(result.outputs, outputs_in(result.result))
@@ -123,6 +134,9 @@ def _leaks_along(model: nn.Module, example: Example, norms: list[Op], position: 
         not 0.9 * (length - half) / length <= early_share < 0.95
         or unmoved(run(0, half)[0]) > early_share - 0.5 / length
     ):
+        return {}
+    base = run(0, 0, holding=False)[0]
+    if unmoved(run(length - half, half, holding=False)[0]) > early_share / 2:
         return {}
     return {op: change for op, change in changes.items() if change > _NOTICEABLE}
 

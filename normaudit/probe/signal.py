@@ -55,8 +55,32 @@ def levels(trace: Trace, stats: dict[Op, Stats], restarts: Callable[[Op], bool])
         else:
             averaged = op.kind in _AVERAGES and not is_maxout(op) and before.reference and before.signal
             reference = (before.reference or 0) * signal / before.signal if averaged else before.reference
+            if reference and op.kind is Kind.CONV:
+                reference *= _share_of_real_taps(op)
             found[op] = Level(signal, parent, reference, before.first_gain)
     return found
+
+
+def _share_of_real_taps(conv: Op) -> float:
+    """Padding takes a part of the signal that depends on the probe's size, not on the init."""
+    assert conv.weight
+    kernel = conv.weight.shape[2:]
+    settings = [conv.arg(name, default) for name, default in (("stride", 1), ("padding", 0), ("dilation", 1))]
+    if conv.has(Trait.TRANSPOSED) or settings[1] == "valid":
+        return 1.0
+    share = 1.0
+    for axis, taps in enumerate(kernel, -len(kernel)):
+        stride, padding, dilation = (
+            value[axis % len(value)] if isinstance(value, tuple) else value for value in settings
+        )
+        padding = dilation * (taps - 1) // 2 if padding == "same" else padding
+        size, outputs = conv.source.shape[axis], conv.shape[axis]
+        if padding and outputs < 256:
+            real = sum(
+                0 <= at * stride - padding + tap * dilation < size for at in range(outputs) for tap in range(taps)
+            )
+            share *= max(real, 1) / (outputs * taps)
+    return share
 
 
 def _carrier(op: Op, found: dict[Op, Level]) -> Op | None:

@@ -26,6 +26,14 @@ class Suppression:
     comment: Location
     lines: range
 
+    def covers(self, finding: Finding) -> bool:
+        place = finding.location
+        return (
+            place is not None
+            and (self.rule, self.comment.file) == (finding.rule, place.file)
+            and place.line in self.lines
+        )
+
 
 def _without(report: Report, dropped: Callable[[Finding], bool]) -> tuple[Report, int]:
     models = tuple(replace(m, findings=tuple(f for f in m.findings if not dropped(f))) for m in report.models)
@@ -85,18 +93,22 @@ def _own_lines(node: ast.stmt) -> range:
     return range(node.lineno, (node.end_lineno or node.lineno) + 1)
 
 
+def is_wanted(select: Collection[str], ignore: Collection[str], finding: Finding) -> bool:
+    comments = suppressions_in(Path(finding.location.file)) if finding.location else []
+    return (
+        (not select or finding.rule in select)
+        and finding.rule not in ignore
+        and not any(c.covers(finding) for c in comments)
+    )
+
+
 def with_suppressions(report: Report, scanned: Iterable[Path]) -> Report:
     files = {*scanned, *(Path(finding.location.file) for finding in report.findings if finding.location)}
     comments = [suppression for file in sorted(files) for suppression in suppressions_in(file)]
     used: set[Suppression] = set()
 
     def dropped(finding: Finding) -> bool:
-        place = finding.location
-        matching = [
-            s
-            for s in comments
-            if place and (s.rule, s.comment.file) == (finding.rule, place.file) and place.line in s.lines
-        ]
+        matching = [comment for comment in comments if comment.covers(finding)]
         used.update(matching)
         return bool(matching)
 

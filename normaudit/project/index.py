@@ -14,7 +14,9 @@ from normaudit.findings import AuditError
 from normaudit.project.files import CONFIG_SUFFIXES, MAX_SOURCE_BYTES, SOURCE_SUFFIXES, list_files
 from normaudit.project.outline import Outline
 
-_NOT_TRAINING = re.compile(r"test|eval|infer|predict|demo|bench|export|sample|generate|valid|convert|visual|plot|setup|linear|lincls|probe")
+_NOT_TRAINING = re.compile(
+    r"test|eval|infer|predict|demo|bench|export|sample|generate|valid|convert|visual|plot|setup|linear|lincls|probe"
+)
 _MAX_SCRIPTS = 3
 
 
@@ -115,7 +117,9 @@ class Project:
 
     def is_training_script(self, path: Path) -> bool:
         try:
-            return self.outline(path).is_script and any(self.outline(p).trains for p in self._driven_by(path))
+            outline = self.outline(path)
+            by_config = "train" in path.stem and outline.loads_by_name
+            return outline.is_script and (by_config or any(self.outline(p).trains for p in self._driven_by(path)))
         except AuditError:
             return False
 
@@ -142,23 +146,44 @@ class Project:
         configured = bool(self.configs_naming(name))
         ranked = []
         for script in self.training_scripts:
-            if script == file:
-                continue
             reached = set(filter(self.is_readable, self.closure(script)))
+            loads_by_name = (configured or not own) and any(self.outline(p).loads_by_name for p in reached)
+            if script == file or not (
+                file in reached or (loads_by_name and file.is_relative_to(self._package_top(script)))
+            ):
+                continue
+            words, stem = self.outline(script).words, script.stem.lower()
             mentions = file in reached and any(name in self.outline(p).words for p in reached - {file})
-            dynamic = re.compile(r"import_module|__import__|instantiate|LightningCLI")
-            loads = (configured or not own) and any(dynamic.search(self.outline(p).code) for p in reached)
-            if file in reached or (loads and file.is_relative_to(self._package_top(script))):
-                stem = script.stem.lower()
-                purpose = 0 if _NOT_TRAINING.search(stem) and "train" not in stem else 2 if "train" in stem else 1
-                direct = name in self.outline(script).words
-                score = (purpose > 0, mentions or configured, direct, script.suffix == ".py", purpose)
-                ranked.append((score, nearness(script, file), -len(stem), script))
-        ranked.sort(key=lambda entry: entry[:3], reverse=True)
-        return own + [entry[3] for rank, entry in enumerate(ranked[:_MAX_SCRIPTS]) if not rank or entry[0][1]]
+            for_training = "train" in stem or not _NOT_TRAINING.search(stem)
+            purpose = 2 * bool(re.fullmatch("(main_?|run_?)?(pre)?train(er|ing)?|train_pretrain", stem)) + (
+                "train" in stem
+            )
+            evidence = (
+                mentions or configured or file.stem in words,
+                purpose > 1 and mentions,
+                name in words,
+                file.stem in words,
+            )
+            ranked.append(
+                (
+                    (for_training, *evidence, script.suffix == ".py", nearness(script, file)[0], purpose, -len(stem)),
+                    script,
+                )
+            )
+        ranked.sort(key=lambda entry: entry[0], reverse=True)
+        return own + [
+            script for rank, (score, script) in enumerate(ranked[:_MAX_SCRIPTS]) if not rank or all(score[:2])
+        ]
 
-    def offers_choices(self, script: Path) -> bool:
-        return any("choices" in self.outline(path).words for path in filter(self.is_readable, self.closure(script)))
+    def alternatives(self, file: Path, name: str) -> dict[str, str]:
+        """The names that a `--model` flag might default to, each with the name that would pick this model instead."""
+        modules = {path.stem: file.stem for path in self.sources if path.parent == file.parent and path != file}
+        return modules | dict.fromkeys(self.outline(file).definitions.keys() - {name}, name)
+
+    def has_flags(self, script: Path) -> bool:
+        return any(
+            "add_argument" in self.outline(path).words for path in filter(self.is_readable, self.closure(script))
+        )
 
     def _package_top(self, script: Path) -> Path:
         return script.parent.parent if script.parent != self.root else self.root
@@ -186,6 +211,10 @@ class Project:
             roots += [folder for folder in above if not (folder / "__init__.py").exists() or folder == self.root]
         roots += [self.root, *([self.root / "src"] if (self.root / "src").is_dir() else [])]
         return list(dict.fromkeys(roots))
+
+    def package_folders(self, files: Iterable[Path]) -> list[Path]:
+        """Scripts inside a package often import their siblings as if it were not one. These go last on sys.path."""
+        return [folder for file in files for folder in file.parents if folder.is_relative_to(self.root)]
 
 
 def nearness(path: Path, other: Path) -> tuple[int, int]:

@@ -14,6 +14,17 @@ from normaudit.project.index import Project, nearness
 
 
 @dataclass(frozen=True)
+class Steering:
+    """What the project says about the flags and config file that make its script build the wanted model."""
+
+    names: tuple[str, ...] = ()
+    alternatives: Mapping[str, str] = field(default_factory=dict)
+    configs: tuple[Path, ...] = ()  # those that name the model
+    any_config: Path | None = None
+    documented: tuple[str, ...] = ()  # a launch command
+
+
+@dataclass(frozen=True)
 class Job:
     root: Path
     script: Path | None
@@ -24,10 +35,7 @@ class Job:
     as_main: bool = True
     devices: Fact = field(default_factory=Fact)
     batch_size: Fact = field(default_factory=Fact)  # of a script that was tried before
-    steering_names: tuple[str, ...] = ()
-    configs: tuple[Path, ...] = ()
-    any_config: Path | None = None
-    documented: tuple[str, ...] = ()
+    steering: Steering = field(default_factory=Steering)
     crashed: frozenset[Candidate] = frozenset()
     overlay: Mapping[str, bytes] = field(default_factory=dict)  # edited files to run in place of those on disk
 
@@ -63,18 +71,10 @@ def plan_job(
         key=lambda p: (nearness(p, script), "train" in str(p.relative_to(project.root)), -len(p.name)),
         default=None,
     )
-    documented = tuple(commands[0][2]) if commands else ()
+    alternatives = project.alternatives(wanted[0].file, names[0]) if names else {}
+    steering = Steering(names, alternatives, tuple(configs), any_config, tuple(commands[0][2]) if commands else ())
     return Job(
-        project.root,
-        script,
-        wanted,
-        options,
-        _working_folder(project, script),
-        devices=devices,
-        steering_names=names,
-        configs=tuple(configs),
-        any_config=any_config,
-        documented=documented,
+        project.root, script, wanted, options, _working_folder(project, script), devices=devices, steering=steering
     )
 
 

@@ -55,7 +55,7 @@ class Outline:
 
     @cached_property
     def code(self) -> str:
-        return _DOCSTRING_OR_COMMENT.sub("", self.text)
+        return _DOCSTRING_OR_COMMENT.sub("", self.text).replace("\\\n", " ")
 
     @cached_property
     def words(self) -> frozenset[str]:
@@ -87,6 +87,10 @@ class Outline:
         return bool(TRAINS.search(self.code))
 
     @cached_property
+    def loads_by_name(self) -> bool:
+        return not self.words.isdisjoint(("import_module", "__import__", "instantiate", "LightningCLI"))
+
+    @cached_property
     def definitions(self) -> dict[str, ast.ClassDef | Function]:
         return {node.name: node for node in statements(self.tree.body) if isinstance(node, ast.ClassDef | Function)}
 
@@ -95,19 +99,10 @@ class Outline:
         if self.path.suffix == ".ipynb" or "__main__" in self.words:
             return True
         if self.path.name == "__init__.py" or not re.search(
-            r"^(for |while |with |\w[\w.]*\()", self.code, re.MULTILINE
+            r"^(for |while |with |[\w ,=]*\w[\w.]*\()", self.code, re.MULTILINE
         ):
             return False
-        quiet = ("register", "append", "insert", "update", "seed", "warn", "print", "use", "set")
-        return any(
-            isinstance(node, ast.For | ast.While)
-            or (
-                isinstance(node, ast.Expr)
-                and isinstance(node.value, ast.Call)
-                and not last_name(node.value).startswith(quiet)
-            )
-            for node in statements(self.tree.body)
-        )
+        return any(isinstance(node, ast.For | ast.While) or _starts_work(node) for node in statements(self.tree.body))
 
     def source_of(self, node: ast.stmt) -> str:
         return _DOCSTRING_OR_COMMENT.sub("", "\n".join(self.lines[node.lineno - 1 : node.end_lineno]))
@@ -118,3 +113,10 @@ class Outline:
     @cached_property
     def lines(self) -> list[str]:
         return self.text.split("\n")
+
+
+def _starts_work(node: ast.stmt) -> bool:
+    call = node.value if isinstance(node, ast.Expr | ast.Assign) else None
+    return isinstance(call, ast.Call) and bool(
+        re.search(r"train|fit$|backward|main|^run|^step$|learn|CLI$", last_name(call))
+    )

@@ -55,7 +55,7 @@ def _reason(model: ModelReport) -> str | None:
     return f"{model.failed_at}: {model.reason}" if model.failed_at else model.reason
 
 
-def _model_json(model: ModelReport) -> dict[str, Any]:
+def model_json(model: ModelReport) -> dict[str, Any]:
     setup = {
         name: {"value": f.value, "source": f.source and str(f.source), "note": f.note}
         for name, f in model.setup.items()
@@ -75,9 +75,9 @@ def to_json(report: Report, root: Path) -> str:
     return dumps(
         {
             "schema": SCHEMA,
-            "models": [_model_json(model) for model in report.models],
+            "models": [model_json(model) for model in report.models],
             "findings": [finding_json(finding, root) for finding in report.findings],
-            "unused": [_model_json(model) for model in report.unused],
+            "unused": [model_json(model) for model in report.unused],
             "suppressed": report.suppressed,
             "baselined": report.baselined,
         }

@@ -4,8 +4,12 @@ from collections.abc import Iterator
 from normaudit.probe.examination import Examination
 from normaudit.rules.batch_statistics import calls_sharing_statistics, statistics_gap
 from normaudit.rules.hit import Hit, short
+from normaudit.trace.graph import Op
+from normaudit.trace.queries import upstream
+from normaudit.trace.table import Kind
 
 _GAP = 0.3
+_FEW_SAMPLES = 16
 
 
 def check(examination: Examination) -> Iterator[Hit]:
@@ -15,7 +19,7 @@ def check(examination: Examination) -> Iterator[Hit]:
         if len(calls) < 2 or buffer_sets[calls[0].path, calls[0].location] > 2:
             continue
         gap = statistics_gap(calls, examination)
-        if gap > _GAP:
+        if gap > _GAP and not _may_be_chance(calls, examination):
             yield Hit(
                 "warning",
                 examination.place(calls[0]),
@@ -27,3 +31,12 @@ def check(examination: Examination) -> Iterator[Hit]:
                 [call.location for call in calls],
                 "replace_norm",
             )
+
+
+def _may_be_chance(calls: list[Op], examination: Examination) -> bool:
+    """A few augmented views of like inputs differ this much, though whole batches of them would not."""
+    inputs = [frozenset(op for op in upstream(call) if op.kind is Kind.INPUT) for call in calls[:4]]
+    if len(set(inputs)) == 1 or examination.example.batch >= _FEW_SAMPLES:
+        return False
+    sizes = [stats.mean_square for group in inputs for op in group if (stats := examination.stats(op))]
+    return not sizes or max(sizes) < 9 * min(sizes)

@@ -12,7 +12,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
@@ -92,8 +92,8 @@ def run_jobs(
 
 
 def _import_shared_libraries(jobs: deque[tuple[Job, Project]]) -> None:
-    """Forked workers inherit what several of them would each import."""
-    uses: Counter[str] = Counter()
+    """Forked workers inherit the large libraries, so that each is imported once."""
+    uses: set[str] = set()
     for job, project in jobs:
         files = project.closure(job.script) if job.script else ()
         names = {
@@ -104,7 +104,7 @@ def _import_shared_libraries(jobs: deque[tuple[Job, Project]]) -> None:
             name for name in _HEAVY_LIBRARIES if name in names and not project.resolve(name, project.root / "_")
         )
     os.environ["HF_HUB_OFFLINE"] = "1"
-    for name in (name for name, count in uses.items() if count > 1 or not jobs[0][0].build_rest):
+    for name in sorted(uses):
         with contextlib.suppress(Exception):  # the worker that needs it will say why
             importlib.import_module(name)
 

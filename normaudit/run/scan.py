@@ -24,9 +24,9 @@ def scan_targets(
     if use_cache and (cached := cache.load()):
         return cached
     targets = find_targets(texts, config.excludes)
-    from normaudit.rules.engine import audit
+    from normaudit.run import tasks  # imports torch
 
-    schedule = Schedule(targets.candidates, config.options_for, audit, limits, progress)
+    schedule = Schedule(targets.candidates, config.options_for, tasks.scan, limits, progress)
     report = assemble(schedule.run(), targets, config)
     result = report, sorted({candidate.file for candidate in targets.candidates if not candidate.module})
     if use_cache:
@@ -47,6 +47,12 @@ def failure(outcome: Outcome) -> ModelReport:
     )
 
 
+def is_unused(outcome: Outcome) -> bool:
+    """Whether no script built it, so that its required arguments were guesses."""
+    candidate = outcome.candidate
+    return candidate.needs_arguments and not candidate.explicit and candidate in outcome.job.build_rest
+
+
 def assemble(outcomes: list[Outcome], targets: Targets, config: Config) -> Report:
     trained = {targets.candidates.get(o.candidate) for o in outcomes if o.result and o.result.setup.batch_size.value}
     models: dict[object, ModelReport] = {}
@@ -57,9 +63,12 @@ def assemble(outcomes: list[Outcome], targets: Targets, config: Config) -> Repor
         model = replace(model, target=candidate.target if candidate.name else None)
         if (model.name, model.location) in pinned and not config.pins(candidate):
             continue
-        guessed = candidate.needs_arguments and not candidate.explicit and candidate in outcome.job.build_rest
-        is_guess = guessed and (outcome.error or (model.setup.stand_ins.value and not model.setup.optimizer.value))
-        if model.status != "audited" and is_guess and targets.candidates.get(candidate) in trained:
+        if (
+            model.status != "audited"
+            and is_unused(outcome)
+            and not model.setup.optimizer.value
+            and targets.candidates.get(candidate) in trained
+        ):
             unused.append(replace(model, findings=()))
         else:
             found = tuple((finding.rule, finding.location, finding.severity) for finding in model.findings)

@@ -47,7 +47,7 @@ def attempts_for(candidate: Candidate, project: Project) -> list[Attempt]:
         return [Attempt(None, build_rest=True)]
     scripts = project.scripts_for(candidate.file, candidate.name) if candidate.name else []
     steered = []
-    if scripts and (project.configs_naming(candidate.name) or project.offers_choices(scripts[0])):
+    if scripts and (project.configs_naming(candidate.name) or project.has_flags(scripts[0])):
         steered = (
             [Attempt(scripts[0], steer=True)]
             if scripts[0] != candidate.file or project.configs_naming(candidate.name)

@@ -113,6 +113,9 @@ class Example:
         results = [call.run(model) for call in self.calls]
         return results[0] if len(results) == 1 else results
 
+    def to(self, device: torch.device) -> Example:
+        return self.map(lambda tensor, _: tensor.to(device))
+
     def take(self, rows: Tensor) -> Example:
         return self.map(lambda t, dim: t if dim is None else t.index_select(dim, rows.to(t.device)))
 

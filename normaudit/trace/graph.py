@@ -12,6 +12,7 @@ import torch
 from torch import fx, nn
 
 from normaudit.findings import Location
+from normaudit.trace.origins import Site
 from normaudit.trace.table import Kind, Spec, Trait
 
 
@@ -39,7 +40,7 @@ class Op:
     item: int = 0  # which of the call's results this is
     path: str = ""  # of the innermost running module; of the tensor itself for a parameter or buffer
     module: nn.Module | None = None
-    location: Location | None = None
+    site: Site | None = None
     from_input: bool = False
     grad_enabled: bool = True
     samples: Axis | None = None
@@ -51,6 +52,10 @@ class Op:
     @property
     def name(self) -> str:
         return self.spec.name
+
+    @property
+    def location(self) -> Location | None:
+        return self.site.location if self.site else None
 
     @property
     def numel(self) -> int:

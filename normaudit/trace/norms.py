@@ -42,6 +42,14 @@ def is_synchronised(module: nn.Module | None) -> bool:
     return any("sync" in kind.__name__.lower() and "norm" in kind.__name__.lower() for kind in type(module).__mro__)
 
 
+def has_learnt_statistics(module: nn.Module) -> bool:
+    """Older checkpoints have statistics but no counter."""
+    if not isinstance(module, nn.modules.batchnorm._NormBase) or module.running_mean is None:
+        return False
+    count = int(module.num_batches_tracked or 0)
+    return count >= 10 or (count == 0 and bool(module.running_mean.any()))
+
+
 def pooled_dims(op: Op) -> list[int]:
     """The axes of its input that share statistics. GroupNorm's channel axis counts if a group has several."""
     shape = op.source.shape

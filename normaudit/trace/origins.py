@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import weakref
 from dataclasses import dataclass, field
+from functools import lru_cache
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,11 +20,25 @@ ORIGIN_ATTRIBUTE = "_normaudit_origin"
 
 @dataclass(frozen=True)
 class Site:
-    """A call in source. `span` is (line, column, end line, end column) where Python records it."""
+    """A call in source. `end` is the line and column where it ends, which Python records from 3.11 on."""
 
     location: Location
-    span: tuple[int, int, int, int] | None = None
+    end: tuple[int, int] | None = None
     function: str = ""
+
+
+@lru_cache(maxsize=65536)
+def _site(code: CodeType, file: str, instruction: int, line: int) -> Site:
+    end = None
+    if hasattr(code, "co_positions"):
+        _, end_line, _, end_column = next(itertools.islice(code.co_positions(), instruction // 2, None))
+        end = (end_line, end_column) if end_line and end_column is not None else None
+    return Site(Location(file, line), end, code.co_name)
+
+
+def site_of(frame: FrameType) -> Site:
+    code = frame.f_code
+    return _site(code, code.co_filename, frame.f_lasti, frame.f_lineno or code.co_firstlineno)
 
 
 @dataclass(frozen=True)
@@ -31,6 +48,7 @@ class Origin:
     sites: tuple[Site, ...]
     direct: bool
     library: Location | None = None
+    converted_at: Location | None = None
     parameters: dict[str, Site] = field(default_factory=dict)  # where the user's code assigned each one
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Origin:
@@ -45,6 +63,7 @@ class Init:
     site: Site | None = None
     random: bool = True
     pretrained: bool = False
+    in_constructor: bool = False  # of pretrained values: loaded before the model was finished
 
 
 # Keyed by storage, which `.data`, views and Parameter wrappers all share.

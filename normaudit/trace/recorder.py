@@ -16,11 +16,12 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from normaudit.findings import AuditError, Location
+from normaudit.findings import AuditError
 from normaudit.trace import frames
 from normaudit.trace.axes import assign_axes
 from normaudit.trace.example import Example, outputs_in
 from normaudit.trace.graph import Axis, Op, Trace, argument
+from normaudit.trace.origins import Site, site_of
 from normaudit.trace.state import patched, preserved, seeded
 from normaudit.trace.table import Kind, Spec, Trait, identify, refine
 
@@ -97,7 +98,7 @@ class Recorder(TorchFunctionMode):
         elif spec.kind is Kind.EMBEDDING and kwargs.get("max_norm"):
             self._back_up(args[1])
         try:
-            _check_bounds(spec, args)
+            args = _checked(spec, args)
             result = func(*args, **kwargs) if self.noise else _without_noise(spec, func, args, kwargs)
         except Exception:
             self._record_failure(spec, args, kwargs)
@@ -126,7 +127,7 @@ class Recorder(TorchFunctionMode):
         call.spec = refine(spec, call.arg)
         call.inputs = [] if spec.kind is Kind.FACTORY else list(tensors)[: 1 if call.has(Trait.FIRST_ONLY) else None]
         call.from_input = any(op.from_input for op in call.inputs)
-        call.module, call.location = self._place()
+        call.module, call.site = self._place()
         call.path = self._paths.get(id(call.module), "")
         if call.from_input and spec.kind in _WEIGHTED:
             call.weight = _weight_of(call)
@@ -146,7 +147,7 @@ class Recorder(TorchFunctionMode):
                 item=item,
                 path=call.path,
                 module=call.module,
-                location=call.location,
+                site=call.site,
                 from_input=call.from_input,
                 grad_enabled=torch.is_grad_enabled(),
                 weight=call.weight,
@@ -169,7 +170,7 @@ class Recorder(TorchFunctionMode):
     def _record_failure(self, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.trace.failed_op = self._describe(spec, args, kwargs)[0]
 
-    def _place(self) -> tuple[nn.Module | None, Location | None]:
+    def _place(self) -> tuple[nn.Module | None, Site | None]:
         """Reads the stack, which sees direct `.forward()` calls and helper methods that hooks would miss."""
         module = fallback = None
         frame: types.FrameType | None = sys._getframe(4)
@@ -180,9 +181,9 @@ class Recorder(TorchFunctionMode):
             file = frame.f_code.co_filename
             if location is None and not frames.is_plumbing(file):
                 if frames.is_users(file):
-                    location = frames.location_of(frame)
+                    location = site_of(frame)
                 elif fallback is None:
-                    fallback = frames.location_of(frame)
+                    fallback = site_of(frame)
             frame = frame.f_back
         return module if isinstance(module, nn.Module) else self._model, location or fallback
 
@@ -222,14 +223,17 @@ def parameters_behind(op: Op) -> list[Op]:
     return found
 
 
-def _check_bounds(spec: Spec, args: tuple[Any, ...]) -> None:
+def _checked(spec: Spec, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """Torch does not check packed sequences, and a wrong guess at an input would crash the process."""
-    if spec.name == "_pack_padded_sequence" and max(args[1]) > args[0].shape[int(args[2])]:
-        raise ValueError("a length is longer than its sequence")
+    if spec.name == "_pack_padded_sequence":
+        if max(args[1]) > args[0].shape[int(args[2])]:
+            raise ValueError("a length is longer than its sequence")
+        return args[0], args[1].cpu(), *args[2:]  # the lengths were moved with the other inputs
     if spec.kind is Kind.RECURRENT and len(args) == 9 and isinstance(args[3], list):
         have, want = args[0].shape[-1], args[3][0].shape[1]
         if have != want:
             raise ValueError(f"the recurrent layer takes {want} features, not {have}")
+    return args
 
 
 def _without_noise(spec: Spec, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -256,7 +260,7 @@ def _open_attention() -> Callable[..., Any]:
 
 
 @contextmanager
-def _plain_execution() -> Iterator[None]:
+def plain_execution() -> Iterator[None]:
     """Reentrant checkpointing would look like `no_grad`, and compiled code would hide its calls."""
     with ExitStack() as stack:
         direct = staticmethod(lambda function, _preserve_rng, *args: function(*args))
@@ -279,7 +283,7 @@ def record(
 
     `after` runs before the model is put back, for a backward pass.
     """
-    with seeded(), preserved(model), _plain_execution(), torch.set_grad_enabled(True):
+    with seeded(), preserved(model), plain_execution(), torch.set_grad_enabled(True):
         recorder = Recorder(model, example.batch, observer, noise)
         trace = recorder.trace
         example = example.map(lambda tensor, _: tensor.detach().clone())

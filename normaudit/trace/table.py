@@ -224,7 +224,11 @@ def refine(spec: Spec, argument: Callable[[str], Any]) -> Spec:
         and low == 0
     ):
         return TABLE["relu"]
-    if spec.kind is Kind.RECURRENT and isinstance(argument("params"), tuple) and isinstance(argument("has_biases"), tuple):
+    if (
+        spec.kind is Kind.RECURRENT
+        and isinstance(argument("params"), tuple)
+        and isinstance(argument("has_biases"), tuple)
+    ):
         return replace(spec, signature=("input", "batch_sizes", *spec.signature[1:-1]))
     if spec.name == "leaky_relu" and argument("negative_slope") == 0:
         return TABLE["relu"]

@@ -1,0 +1,69 @@
+"""Time and memory of a forward and backward pass."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normaudit.results import Cost
+from normaudit.trace.example import Example, outputs_in
+from normaudit.trace.recorder import plain_execution
+from normaudit.trace.state import preserved, seeded
+
+_ENOUGH_SECONDS = 0.3
+_MOST_RUNS = 10
+
+
+def timed(function: Callable[[], Any], device: torch.device) -> tuple[Any, float]:
+    """A function's result, and the milliseconds that the device spent on it."""
+    if device.type != "cuda":
+        start = time.perf_counter()
+        return function(), (time.perf_counter() - start) * 1000
+    begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    begin.record()
+    result = function()
+    end.record()
+    end.synchronize()
+    return result, begin.elapsed_time(end)
+
+
+def measure_cost(model: nn.Module, example: Example, device: torch.device) -> Cost:
+    """On the CPU, peak memory is the weights, their gradients and the tensors kept for the backward pass."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    kept: dict[int, int] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        if tensor.layout is torch.strided:
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    def step() -> tuple[float, float | None]:
+        fresh = example.map(lambda tensor, _: tensor.clone())
+        with preserved(model):
+            result, forward = timed(lambda: fresh.run(model), device)
+            outputs = [output.float().sum() for output in outputs_in(result) if output.requires_grad]
+            if not outputs or not trainable:
+                return forward, None
+            return forward, timed(lambda: torch.autograd.grad(outputs, trainable, allow_unused=True), device)[1]
+
+    with seeded(), preserved(model), plain_execution(), torch.enable_grad():
+        for parameter in model.parameters():  # a forward pass may write into its weights
+            parameter.data = keep(parameter.data.clone())
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            step()  # also the warm-up
+        peak = sum(kept.values()) + sum(parameter.nbytes for parameter in trainable)
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+            others = torch.cuda.memory_allocated(device) - sum(parameter.nbytes for parameter in model.parameters())
+        runs = [step()]
+        while len(runs) < _MOST_RUNS and sum(f + (b or 0) for f, b in runs) < _ENOUGH_SECONDS * 1000:
+            runs.append(step())
+        if device.type == "cuda":
+            peak = torch.cuda.max_memory_allocated(device) - others
+    backward = [b for _, b in runs if b is not None]
+    return Cost(statistics.median(f for f, _ in runs), statistics.median(backward) if backward else None, peak / 2**20)

@@ -1,0 +1,223 @@
+"""Profiles a model: every call's statistics, the residual stream, gradients and whole-model checks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from normaudit.findings import AuditError, Setup
+from normaudit.load.subject import Subject
+from normaudit.probe import experiments
+from normaudit.probe.cost import measure_cost
+from normaudit.probe.devices import check_memory, device_name, on_device
+from normaudit.probe.statistics import Meter, Stats, is_measured
+from normaudit.results import BlockRow, Profile, Row
+from normaudit.trace import frames
+from normaudit.trace.example import Example, outputs_in
+from normaudit.trace.graph import Op, Trace
+from normaudit.trace.norms import has_learnt_statistics
+from normaudit.trace.queries import Block, is_affine, keeps_values, residual_blocks, weights_of
+from normaudit.trace.recorder import record
+from normaudit.trace.table import Kind
+
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_SMALL_BATCH = 2
+
+
+@dataclass(frozen=True)
+class Extras:
+    gradients: bool = False
+    timing: bool = False
+    checks: bool = False
+    autocast: str | None = None
+
+
+def profile(subject: Subject, example: Example, device: torch.device, extras: Extras) -> Profile:
+    if extras.autocast not in (None, *_AUTOCAST):
+        raise AuditError(f"unknown autocast type {extras.autocast!r}; choose from {', '.join(_AUTOCAST)}")
+    model = subject.model
+    precision = torch.autocast(device.type, _AUTOCAST[extras.autocast]) if extras.autocast else nullcontext()
+    with on_device(subject, device), precision:
+        subject.progress(f"{subject.name}: statistics")
+        meter, gradients = Meter(histograms=True), _Gradients(subject.setup)
+
+        def observe(op: Op, value: Tensor, inputs: object) -> None:
+            meter(op, value)
+            gradients.watch(op, value)
+
+        def run(one: Example) -> Trace:
+            if extras.gradients:
+                return record(model, one, observe, gradients=True, after=gradients.backward)
+            return record(model, one, meter)
+
+        example = example.to(device)
+        trace = run(example)
+        if trace.error is not None:
+            check_memory(trace.error)
+            cause = frames.describe(trace.error)
+            raise AuditError(f"the forward pass fails on {example.describe()} ({cause.message})", cause.location)
+        stats = _with_exact_counts(model, example, meter.finish())
+        result = to_profile(subject, example, trace, stats, device, gradients.norms())
+        if extras.checks:
+            subject.progress(f"{subject.name}: whole-model checks")
+            result = replace(result, checks=_checks(subject, example, trace))
+        if extras.timing:
+            subject.progress(f"{subject.name}: timing")
+            result = replace(result, cost=measure_cost(model, example, device))
+    return replace(result, autocast=extras.autocast)
+
+
+def to_profile(
+    subject: Subject,
+    example: Example,
+    trace: Trace,
+    stats: dict[Op, Stats],
+    device: torch.device,
+    gradients: dict[Op, float],
+) -> Profile:
+    def row(op: Op, found: Stats) -> Row:
+        weight = next(iter(weights_of(op)), None) if gradients else None
+        return Row(
+            op.path,
+            op.name,
+            op.kind.name.lower(),
+            op.shape,
+            found.mean,
+            math.sqrt(found.variance),
+            found.signal,
+            found.dead,
+            found.saturated,
+            found.nonfinite,
+            gradients.get(op, math.nan),
+            gradients.get(weight, math.nan) if weight else math.nan,
+            found.low,
+            found.high,
+            found.histogram,
+            op.location,
+        )
+
+    rows = tuple(row(op, stats[op]) for op in trace.ops if op in stats)
+    blocks = tuple(filter(None, (_block_row(block, stats) for block in residual_blocks(trace))))
+    mode = "train" if subject.model.training else "eval"
+    return Profile(subject.name, device_name(device), mode, example.describe(), example.batch, rows, blocks)
+
+
+def _block_row(block: Block, stats: dict[Op, Stats]) -> BlockRow | None:
+    """The branch is measured before the scalar that silences it at the start, if it has one."""
+    end = block.branch
+    while keeps_values(end) or (
+        end.kind is Kind.SCALE
+        and is_affine(end)
+        and all(
+            o.numel == 1 or len(o.shape) == len(end.shape) > 1 and o.numel == end.shape[0]
+            for o in end.inputs
+            if not o.from_input
+        )
+    ):
+        end = end.source
+    if block.output not in stats or end not in stats:
+        return None
+    output = stats[block.output]
+    return BlockRow(
+        block.output.path,
+        output.squared_mean,
+        output.channel_variance,
+        stats[end].channel_variance,
+        block.is_transition,
+    )
+
+
+def _with_exact_counts(model: nn.Module, example: Example, stats: dict[Op, Stats]) -> dict[Op, Stats]:
+    """Counting costs a pass over each tensor, so it is done in a second run, and only where a sum was not finite."""
+    suspects = {op.index: op for op, found in stats.items() if found.nonfinite}
+    counts: dict[Op, Tensor] = {}
+
+    def count(op: Op, value: Tensor, inputs: object) -> None:
+        if op.index in suspects:
+            counts[suspects[op.index]] = value.numel() - value.isfinite().sum()
+
+    if suspects:
+        record(model, example, count)
+    return stats | {op: replace(stats[op], nonfinite=int(number)) for op, number in counts.items()}
+
+
+def class_scores(trace: Trace, setup: Setup) -> Tensor | None:
+    """The first output as (rows, classes) logits, if the model is a classifier or may be one."""
+    if not trace.outputs or setup.loss.value not in (None, "cross_entropy", "nll_loss"):
+        return None
+    op, scores = trace.outputs[0], outputs_in(trace.result)[0]
+    if not scores.is_floating_point() or scores.ndim < 2 or op.units < 2 or (scores.ndim > 3 and not setup.loss.value):
+        return None
+    while keeps_values(op) and op.sources:
+        op = op.source
+    scores = scores.movedim(trace.outputs[0].channel_dim, -1).flatten(0, -2).float()
+    if op.name == "softmax":
+        return scores.clamp(min=1e-30).log()
+    return None if op.kind is Kind.ACTIVATION else scores
+
+
+class _Gradients:
+    """Gradients of cross-entropy on random labels for a classifier, or else of a random projection of the output."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self._norms: dict[Op, Tensor] = {}
+
+    def watch(self, op: Op, value: Tensor) -> None:
+        if value.requires_grad and is_measured(op):
+            value.register_hook(self._noting(op))
+
+    def _noting(self, op: Op) -> Callable[[Tensor], None]:
+        def note(gradient: Tensor | None) -> None:
+            if gradient is not None:
+                self._norms[op] = _norm(gradient)
+
+        return note
+
+    def backward(self, trace: Trace) -> None:
+        scores = class_scores(trace, self.setup)
+        if scores is not None and scores.requires_grad:
+            loss: Tensor | None = F.cross_entropy(
+                scores, torch.randint(scores.shape[1], scores.shape[:1], device=scores.device)
+            )
+        else:
+            loss = experiments.random_loss(trace)
+        weights = {
+            op: op.value
+            for op in trace.ops
+            if op.kind is Kind.PARAMETER and op.value is not None and op.value.requires_grad
+        }
+        if loss is not None and weights:
+            for (op, weight), gradient in zip(
+                weights.items(), torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
+            ):
+                if gradient is not None and len(op.shape) > 1:
+                    self._norms[op] = _norm(gradient.to_dense()) / _norm(weight.detach())
+
+    def norms(self) -> dict[Op, float]:
+        return dict(zip(self._norms, torch.stack(list(self._norms.values())).tolist())) if self._norms else {}
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor, dtype=None if tensor.dtype is torch.float64 else torch.float32).float()
+
+
+def _checks(subject: Subject, example: Example, trace: Trace) -> dict[str, float]:
+    model = subject.model
+    found = {
+        "sample_dependence": experiments.sample_dependence(model, example, trace),
+        "train_eval_gap": experiments.train_eval_gap(
+            model, example, not any(map(has_learnt_statistics, model.modules()))
+        ),
+        "batch_sensitivity": experiments.batch_sensitivity(model, example, _SMALL_BATCH, trace),
+    }
+    if (scores := class_scores(trace, subject.setup)) is not None and not subject.is_trained:
+        found["initial_loss"] = float(-scores.detach().log_softmax(1).mean())
+        found["ln_classes"] = math.log(scores.shape[1])
+    return {name: value for name, value in found.items() if value is not None}

@@ -1,0 +1,146 @@
+"""The result of a fix, for a terminal and as JSON."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from rich.console import Console
+
+from normaudit.catalogue import NOTICES
+from normaudit.findings import ModelReport, relative_path
+from normaudit.report.documents import SCHEMA, dumps, model_json
+from normaudit.report.profiles import cost_text, heading, number, print_table, profile_json, sparkline
+from normaudit.report.text import STYLES, excerpt, line
+from normaudit.results import FixResult, Trial
+
+_TABLE_ROWS = 10
+
+
+def trial_verdict(before: Trial, after: Trial) -> str:
+    if before.accuracy is not None and after.accuracy is not None and after.on_data:
+        points = 100 * (after.accuracy - before.accuracy)
+        return f"eval accuracy {before.accuracy:.1%} before, {after.accuracy:.1%} after: {abs(points):.1f} points {'better' if points >= 0 else 'WORSE'}"
+    verdict = "WORSE" if after.eval_loss > before.eval_loss else "no worse"
+    return (
+        f"eval loss {number(before.eval_loss) or 'none'} before, {number(after.eval_loss) or 'none'} after: {verdict}"
+    )
+
+
+def _print_result(console: Console, result: FixResult) -> None:
+    line(console, (result.name, "bold"), f" {heading(result.before)}")
+    for change in result.changes:
+        line(console, ("  change    ", "green"), change)
+    for declined in result.declined:
+        line(console, ("  declined  ", "yellow"), f"{declined.location}: " if declined.location else "", str(declined))
+    for finding in result.before.findings:
+        if finding.rule in NOTICES and not result.changes:
+            line(console, ("  note      ", "cyan"), finding.message)
+    if not result.changes and not result.declined:
+        line(console, "  nothing to change")
+    for check in result.checks:
+        line(
+            console,
+            ("  passed    ", "green") if check.passed else ("  FAILED    ", STYLES["error"]),
+            check.name,
+            f": {check.detail}" * bool(check.detail),
+        )
+    if result.after is not result.before and (result.changes or result.declined):
+        console.print()
+        print_table(console, [result.before, result.after], _TABLE_ROWS)
+        line(console, f"before  {cost_text(result.before)}")
+        line(console, f"after   {cost_text(result.after)}")
+    if result.trials:
+        before, after = result.trials
+        line(
+            console,
+            (
+                f"Trial: {len(after.losses)} Adam steps at batch {after.batch}, {'on the data' if after.on_data else 'overfitting one batch'}",
+                "bold",
+            ),
+        )
+        for label, trial in (("before", before), ("after ", after)):
+            curve = sparkline(console, trial.losses, 40, bounds=before.losses + after.losses)
+            line(
+                console,
+                f"{label}  {curve} loss {number(trial.losses[0])} to {number(trial.losses[-1])}"
+                if curve
+                else f"{label}  cannot train",
+            )
+        line(console, trial_verdict(before, after))
+    for note in result.notes:
+        line(console, ("note", STYLES["note"]), f": {note}")
+    console.print()
+
+
+def print_fixes(
+    console: Console,
+    results: Sequence[FixResult],
+    failures: Sequence[ModelReport],
+    diff: bytes,
+    written: Sequence[str],
+    weights: Path | None,
+) -> None:
+    """The diff comes last, so that the whole output can be piped to `git apply`."""
+    for result in results:
+        _print_result(console, result)
+    for model in failures:
+        line(
+            console,
+            ("error", STYLES["error"]),
+            f": {model.name} could not be checked, so no file is written: {model.reason}",
+        )
+        excerpt(console, model.failed_at, STYLES["error"])
+    if weights:
+        line(console, f"Wrote the converted weights to {relative_path(weights)}.")
+    if written:
+        line(console, (f"Wrote {', '.join(map(relative_path, written))}.", "bold"))
+    elif diff:
+        line(console, ("Every check passed. --write applies this diff:", "bold"))
+    else:
+        line(console, ("No file was changed.", "bold"))
+    if diff and console.is_terminal:
+        for text in diff.decode(errors="replace").splitlines():
+            line(console, (text, {"+": "green", "-": "red", "@": "cyan"}.get(text[:1], "")))
+    elif diff:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(diff)
+
+
+def to_json(
+    results: Sequence[FixResult],
+    failures: Sequence[ModelReport],
+    diff: bytes,
+    written: Sequence[str],
+    weights: Path | None,
+) -> str:
+    models = [
+        {
+            "name": result.name,
+            "verified": result.verified,
+            "changes": result.changes,
+            "checks": [asdict(check) for check in result.checks],
+            "declined": [
+                vars(declined) | {"location": declined.location and str(declined.location)}
+                for declined in result.declined
+            ],
+            "notes": result.notes,
+            "trial": result.trials and dict(zip(("before", "after"), map(asdict, result.trials))),
+            "before": profile_json(result.before),
+            "after": profile_json(result.after),
+        }
+        for result in results
+    ]
+    return dumps(
+        {
+            "schema": SCHEMA,
+            "verified": not failures and all(result.verified for result in results),
+            "models": models,
+            "failed": [model_json(model) for model in failures],
+            "diff": diff.decode(errors="surrogateescape"),
+            "written": [relative_path(file) for file in written],
+            "weights": weights and relative_path(weights),
+        }
+    )

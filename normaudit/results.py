@@ -1,0 +1,147 @@
+"""The values that `profile` and `fix` return."""
+
+from __future__ import annotations
+
+import difflib
+import html
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
+
+from normaudit.findings import Finding, Location
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True)
+class Row:
+    """One call. A statistic that does not apply to it is NaN."""
+
+    module: str
+    op: str
+    kind: str
+    shape: tuple[int, ...]
+    mean: float
+    std: float
+    sample_variance: float
+    dead: float
+    saturated: float
+    nonfinite: int
+    grad_norm: float
+    grad_to_weight: float
+    low: float
+    high: float
+    histogram: tuple[float, ...]
+    source: Location | None
+
+
+@dataclass(frozen=True)
+class BlockRow:
+    """One residual block of a Signal Propagation Plot."""
+
+    module: str
+    squared_mean: float
+    variance: float
+    branch_variance: float
+    transition: bool
+
+
+@dataclass(frozen=True)
+class Cost:
+    forward_ms: float
+    backward_ms: float | None
+    peak_mib: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    device: str
+    mode: str
+    inputs: str
+    batch: int
+    rows: tuple[Row, ...] = field(repr=False)
+    blocks: tuple[BlockRow, ...] = field(default=(), repr=False)
+    checks: Mapping[str, float] = field(default_factory=dict)
+    cost: Cost | None = None
+    findings: tuple[Finding, ...] = ()
+    autocast: str | None = None
+    unchecked: str | None = None  # why the findings are incomplete
+
+    @property
+    def first_nonfinite(self) -> Row | None:
+        return next((row for row in self.rows if row.nonfinite), None)
+
+    def to_frame(self) -> pandas.DataFrame:
+        import pandas
+
+        names = [f.name for f in fields(Row)]
+        frame = pandas.DataFrame([[getattr(row, name) for name in names] for row in self.rows], columns=names)
+        return frame.assign(source=[row.source and str(row.source) for row in self.rows])
+
+    def _repr_html_(self) -> str:
+        table = self.to_frame().drop(columns=["histogram", "low", "high"]).to_html(max_rows=60)
+        return f"<p>{html.escape(self.name)} on {html.escape(self.device)}, {self.mode} mode</p>{table}"
+
+
+def align(before: Profile, after: Profile) -> list[tuple[Row | None, Row | None]]:
+    """Pairs the calls of two models by module and kind, or by kind alone if they share few names."""
+    shared = {row.module for row in before.rows} & {row.module for row in after.rows}
+    by_name = 2 * len(shared) > len({row.module for row in before.rows})
+    keys = [[(row.module if by_name else "", row.kind) for row in profile.rows] for profile in (before, after)]
+    pairs: list[tuple[Row | None, Row | None]] = []
+    for _, start, stop, other_start, other_stop in difflib.SequenceMatcher(None, *keys, autojunk=False).get_opcodes():
+        left, right = before.rows[start:stop], after.rows[other_start:other_stop]
+        pairs += zip((*left, *[None] * (len(right) - len(left))), (*right, *[None] * (len(left) - len(right))))
+    return pairs
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Declined:
+    reason: str
+    modules: tuple[str, ...] = ()
+    rule: str | None = None
+    location: Location | None = None
+    minor: bool = False  # about a note
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, (self.rule or ", ".join(self.modules[:3]), self.reason)))
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A short training run. Without data it is an attempt to overfit one batch."""
+
+    losses: tuple[float, ...]
+    eval_loss: float
+    accuracy: float | None
+    on_data: bool
+    batch: int
+
+
+@dataclass(frozen=True)
+class FixResult:
+    """`model` is a rewritten copy. If a check failed it is an unchanged copy, and `declined` says why."""
+
+    name: str
+    verified: bool
+    before: Profile = field(repr=False)
+    after: Profile = field(repr=False)
+    changes: tuple[str, ...] = ()
+    checks: tuple[Check, ...] = ()
+    declined: tuple[Declined, ...] = ()
+    notes: tuple[str, ...] = ()
+    trials: tuple[Trial, Trial] | None = field(default=None, repr=False)
+    model: Any = field(default=None, repr=False)
+
+    @property
+    def complete(self) -> bool:
+        return self.verified and all(declined.minor for declined in self.declined)

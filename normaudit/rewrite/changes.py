@@ -1,0 +1,181 @@
+"""A plan: what to change, as plain data that applies to a live model and to source alike."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from normaudit.findings import Finding, Location
+from normaudit.results import Declined
+from normaudit.trace.origins import Origin, Site
+
+NormKind = Literal["gn", "ln", "channel_ln", "in", "frozen", "sync"]
+TARGETS = ("auto", "gn", "ln", "in", "nf", "frozen", "sync", "gn-ws")
+NORM_TITLES = {
+    "gn": "GroupNorm",
+    "ln": "LayerNorm",
+    "channel_ln": "LayerNorm over the channels",
+    "in": "InstanceNorm",
+    "frozen": "frozen BatchNorm",
+    "sync": "SyncBatchNorm",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    path: str = ""
+    finding: Finding | None = None  # the one that it repairs, unless the user asked for it outright
+
+    @property
+    def minor(self) -> bool:
+        return self.finding is not None and self.finding.severity == "note"
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class SwapNorm(Change):
+    to: NormKind
+    old: str  # the class's name
+    channels: int
+    rank: int
+    eps: float
+    affine: bool
+    groups: int | None = None  # set only if the user chose it
+    resets_eps: bool = False
+    fused: tuple[str, ...] = ()  # classes of the activations that the old layer calls as functions
+    plain: bool = True  # one of torch's own classes
+    pretrained_at: Site | None = None
+    loaded_while_built: bool = False
+
+    def describe(self) -> str:
+        return f"{self.old} -> {NORM_TITLES[self.to]}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reinitialize(Change):
+    """`code` is one statement about `{w}`. The live model runs the very text that source would get."""
+
+    code: str
+    site: Site | None = None  # of the user's call that it replaces
+    scales: bool = False  # it adjusts the values, and does not replace them
+
+    def describe(self) -> str:
+        return self.code.format(w=self.path.rpartition(".")[2])
+
+
+@dataclass(frozen=True, kw_only=True)
+class SetArgument(Change):
+    """Of the module at `path`, or if `call` is set, of a function that it calls."""
+
+    name: str
+    value: Any
+    old: Any = None
+    position: int | None = None
+    remove: bool = False
+    call: Call | None = None
+
+    def describe(self) -> str:
+        return f"remove the value given as {self.name}" if self.remove else f"{self.name}={self.value}"
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call in a module's forward: the `ordinal`-th of its name, counting from 0."""
+
+    owner: str
+    name: str
+    ordinal: int
+    site: Site | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SwapActivation(Change):
+    old: str
+    to: Literal["leaky_relu", "softplus", "tanh"] | None
+    call: Call | None = None
+
+    def describe(self) -> str:
+        return f"{self.old} -> {self.to}" if self.to else f"remove the {self.old}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DropLast(Change):
+    loader: Location
+
+    def describe(self) -> str:
+        return "drop_last=True"
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormalizeRecurrent(Change):
+    old: str
+
+    def describe(self) -> str:
+        return f"{self.old} -> LayerNorm{self.old}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convert(Change):
+    """A call of one of `normaudit.nn`'s whole-model conversions."""
+
+    function: str
+    arguments: Mapping[str, Any]
+
+    def describe(self) -> str:
+        counts = {name: len(value) for name, value in self.arguments.items() if not isinstance(value, float)}
+        standardized = f"standardize the weights of {counts['gammas']} layers"
+        if "scales" not in counts:
+            return standardized
+        return f"{standardized}, replace {counts['scales']} BatchNorms by fixed scales, add SkipInit to {counts['branch_ends']} branches"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibrate(Change):
+    """Layer-sequential unit-variance init (arXiv 1511.06422) of these weights, on the example."""
+
+    weights: tuple[str, ...]
+
+    def describe(self) -> str:
+        return f"scale {len(self.weights)} layers to unit output variance on the data (LSUV)"
+
+
+@dataclass(frozen=True)
+class Part:
+    """What source edits need to know about one module."""
+
+    kind: str
+    origin: Origin | None
+    defined_at: Location | None  # of its class, if that is the user's
+    is_batch_norm: bool
+    inits: Mapping[str, Site | None]
+
+
+@dataclass
+class Plan:
+    changes: list[Change] = field(default_factory=list)
+    declined: list[Declined] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def decline(self, reason: str, finding: Finding | None = None, modules: tuple[str, ...] = ()) -> None:
+        if finding is None:
+            same = next((d for d in self.declined if d.reason == reason and d.rule is None), None)
+            if same:
+                self.declined.remove(same)
+            self.declined.append(Declined(reason, (*(same.modules if same else ()), *modules)))
+        elif not any((d.rule, d.location) == (finding.rule, finding.location) for d in self.declined):
+            advice = f"{reason}; by hand: {finding.advice}"
+            self.declined.append(
+                Declined(advice, finding.modules, finding.rule, finding.location, finding.severity == "note")
+            )
+
+    def summary(self) -> tuple[str, ...]:
+        counts = Counter(change.describe() for change in self.changes)
+        first = {change.describe(): change.path for change in reversed(self.changes)}
+        return tuple(
+            text + (f" ({first[text]}{f' and {count - 1} more' if count > 1 else ''})" if first[text] else "")
+            for text, count in counts.items()
+        )

@@ -1,0 +1,109 @@
+"""Chooses the init that suits each layer."""
+
+from __future__ import annotations
+
+import math
+
+from normaudit.findings import Finding
+from normaudit.probe.examination import Examination
+from normaudit.rewrite.changes import Reinitialize
+from normaudit.rewrite.plan_norms import Unsafe
+from normaudit.trace.activations import activation_after, is_swish, negative_slope, suited_gain
+from normaudit.trace.graph import Op
+from normaudit.trace.origins import init_of
+from normaudit.trace.queries import bias_of, downstream, fan_in, is_weightless, weights_of
+from normaudit.trace.table import Kind, Trait
+
+ZEROS = "nn.init.zeros_({w})"
+
+
+def _change(parameter: Op, code: str, finding: Finding, scales: bool = False) -> Reinitialize:
+    init = init_of(parameter.value)
+    return Reinitialize(
+        path=parameter.path, finding=finding, code=code, site=init.site if init and not scales else None, scales=scales
+    )
+
+
+def _suited(layer: Op, weight: Op, activation: Op | None, strength: float) -> str:
+    if layer.kind is Kind.EMBEDDING:
+        return "nn.init.normal_({w}, std={w}.shape[1] ** -0.5)"
+    if layer.kind is Kind.RECURRENT:
+        return "nn.init.xavier_uniform_({w})"
+    squashes = activation is not None and activation.has(Trait.SQUASHES) and not is_swish(activation)
+    if squashes:
+        return "nn.init.xavier_uniform_({w})" if strength == 1 else "nn.init.xavier_uniform_({w}, gain=5 / 3)"
+    gain = suited_gain(activation) * (strength if activation and not activation.has(Trait.RECTIFIER) else 1)
+    inputs = fan_in(layer)
+    # torch reads the fan-in off the second axis, which is wrong for `x @ w` and for transposed convolutions.
+    if inputs != weight.numel / weight.shape[0] or (layer.spec.kind is Kind.PRODUCT and weight is layer.weight):
+        fan = "{w}.shape[0]" if inputs == weight.shape[0] else f"{inputs:g}"
+        return f"nn.init.normal_({{w}}, std={gain:.3g} / {fan} ** 0.5)"
+    if activation and activation.has(Trait.RECTIFIER):
+        return 'nn.init.kaiming_normal_({w}, nonlinearity="relu")'
+    if activation and activation.name in ("leaky_relu", "prelu"):
+        return f"nn.init.kaiming_normal_({{w}}, a={negative_slope(activation):.3g})"
+    if math.isclose(gain, 1, rel_tol=0.01):
+        return 'nn.init.kaiming_normal_({w}, nonlinearity="linear")'
+    return f"nn.init.normal_({{w}}, std={gain:.3g} / {{w}}[0].numel() ** 0.5)"
+
+
+def reinitialize(examination: Examination, finding: Finding, ops: list[Op], strength: float) -> list[Reinitialize]:
+    assert finding.remedy
+    if finding.rule == "uninitialized-parameter":
+        return [_first_values(examination, parameter, finding) for parameter in ops]
+    if finding.evidence.get("value") == 0:
+        ops = (
+            ops[:1] if any(other in ops for other in downstream(ops[0], is_weightless)) else ops
+        )  # a product needs one zero factor
+    usual = next(filter(None, map(activation_after, ops)), None)
+    changes = []
+    for layer in ops:
+        weights = weights_of(layer)
+        if examination.is_pretrained(layer) or examination.is_trained:
+            raise Unsafe("a new init would wipe out trained weights")
+        if (
+            layer.kind is not Kind.RECURRENT
+            and any(weight.numel != layer.weight.numel for weight in weights[:1] if layer.weight)
+            or (layer.kind is not Kind.RECURRENT and len(weights) > 1)
+        ):
+            raise Unsafe("the weight is computed from several parameters, as under weight normalization")
+        activation = activation_after(layer) or (usual if finding.remedy.details.get("vanishes") else None)
+        changes += [_change(weight, _suited(layer, weight, activation, strength), finding) for weight in weights]
+        bias = bias_of(layer)
+        if bias and examination.weights(bias).rms > 0.3:
+            changes.append(_change(bias, ZEROS, finding))
+    return changes
+
+
+def _first_values(examination: Examination, parameter: Op, finding: Finding) -> Reinitialize:
+    layer = next(
+        (op for op in examination.trace.layers if parameter in weights_of(op) and len(parameter.shape) > 1), None
+    )
+    if layer:
+        code = _suited(layer, parameter, activation_after(layer), 1)
+    elif (
+        any(user.name == "mul" or user.arg("weight") is parameter for user in parameter.users)
+        and len(parameter.shape) == 1
+    ):
+        code = "nn.init.ones_({w})"
+    else:
+        code = (
+            ZEROS
+            if len(parameter.shape) < 2 and not any(u.weight is parameter for u in parameter.users)
+            else "nn.init.normal_({w}, std=0.02)"
+        )
+    return Reinitialize(path=parameter.path, finding=finding, code=code)
+
+
+def zero_biases(finding: Finding, layers: list[Op]) -> list[Reinitialize]:
+    return [_change(bias, ZEROS, finding) for layer in layers if (bias := bias_of(layer))]
+
+
+def scale_branches(examination: Examination, finding: Finding, ends: list[Op]) -> list[Reinitialize]:
+    """Each branch then adds about 1 / depth of the stream's mean square, so that all of them together add little."""
+    depth = finding.evidence["blocks"]
+    added = max(finding.evidence["growth"] ** (1 / depth) - 1, 1.0)
+    if not math.isfinite(added) or added > 20:
+        raise Unsafe("the branches are far too large for a scale alone, so their init needs changing too")
+    code = f"{{w}}.data.mul_({(depth * added) ** -0.5:.2g})"
+    return [_change(weights_of(end)[0], code, finding, scales=True) for end in ends]

@@ -1,0 +1,155 @@
+"""Decides what takes each BatchNorm's place, or why nothing safely can."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from normaudit.findings import Finding
+from normaudit.nn.swap import group_norm, run_children
+from normaudit.probe.examination import Examination
+from normaudit.rewrite.changes import NormKind, SwapNorm
+from normaudit.trace.graph import Op
+from normaudit.trace.norms import has_learnt_statistics, is_synchronised
+from normaudit.trace.origins import init_of, origin_of
+from normaudit.trace.queries import consumers, is_affine, keeps_values, upstream
+from normaudit.trace.state import seeded
+from normaudit.trace.table import Kind
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+_SMALLEST_GROUP = 3  # two values normalize to plus and minus one
+_FUSABLE = {"relu": "ReLU", "relu6": "ReLU6", "silu": "SiLU", "gelu": "GELU", "mish": "Mish", "hardswish": "Hardswish"}
+
+
+class Unsafe(Exception):
+    """Why a layer is left as it is."""
+
+
+def norm_calls(examination: Examination) -> dict[str, list[Op]]:
+    calls: dict[str, list[Op]] = {}
+    for op in examination.trace.of(Kind.NORM):
+        calls.setdefault(op.path, []).append(op)
+    return calls
+
+
+def loaded_at(module: nn.Module) -> Any:
+    return next((init for p in module.parameters(recurse=False) if (init := init_of(p)) and init.pretrained), None)
+
+
+def mildest(examination: Examination, finding: Finding, module: Any, calls: list[Op]) -> str:
+    assert finding.remedy
+    setup, details = examination.setup, finding.remedy.details
+    if isinstance(module, BatchNorm) and module.track_running_stats:
+        if loaded_at(module) or has_learnt_statistics(module) or details.get("freeze"):
+            return "frozen"
+        pooled = (setup.batch_size.value or 0) * (setup.devices.value or 0) > examination.thresholds.small_batch
+        helped = (
+            finding.rule == "bn-contrastive" and not details["queue"] or (finding.rule == "bn-small-batch" and pooled)
+        )
+        if helped and setup.parallel.value == "DistributedDataParallel" and not is_synchronised(module):
+            return "sync"
+    if len(calls[0].shape) == 2 and not any(op.weight for op in upstream(calls[0])):
+        raise Unsafe("it standardizes the raw features, which no per-sample norm can do")
+    return "ln" if details.get("per_position") or len(calls[0].shape) == 2 else "gn"
+
+
+def swap(
+    examination: Examination,
+    path: str,
+    to: str,
+    calls: list[Op],
+    groups: int | None = None,
+    finding: Finding | None = None,
+) -> SwapNorm:
+    module: Any = examination.model.get_submodule(path)
+    if not path or not isinstance(module, BatchNorm | nn.GroupNorm | nn.modules.instancenorm._InstanceNorm):
+        raise Unsafe(
+            "it is a function call or a layer of your own, not one of torch's norm layers"
+            if path
+            else "it is the whole model, or a function call in it"
+        )
+    channels = module.num_channels if isinstance(module, nn.GroupNorm) else module.num_features
+    declared = next((n + 2 for n in (1, 2, 3) if f"{n}d" in type(module).__name__), 4)
+    rank = max((len(op.shape) for op in calls), default=declared)
+    positions = min((op.numel // (op.shape[0] * op.shape[1]) for op in calls), default=1)
+    plain = type(module).__module__.startswith("torch.nn.")
+    if not plain and not calls:
+        raise Unsafe("it is a subclass that never ran, so what it does is unknown")
+
+    if (
+        to in ("gn", "ln", "in")
+        and not module.affine
+        and rank == 2
+        and any(_feeds_the_loss(op, examination) for op in calls)
+    ):
+        raise Unsafe("it standardizes embeddings over the batch for the loss, as in Barlow Twins")
+    if to == "gn" and groups and channels % groups:
+        raise Unsafe(f"{groups} groups do not divide {channels} channels")
+    per_group = channels // (groups or group_norm(channels).num_groups)  # type: ignore[operator]
+    size = {"gn": per_group * positions, "ln": channels, "in": positions}.get(to)
+    if size is not None and size < _SMALLEST_GROUP:
+        raise Unsafe(
+            f"each group would hold {size} value{'s' * (size > 1)}, so the output would ignore the input"
+            if calls
+            else "it never ran, so the size of its maps is unknown"
+        )
+    if to == "frozen" and not getattr(module, "track_running_stats", False):
+        raise Unsafe("it keeps no running statistics to freeze")
+    kind: NormKind = "channel_ln" if to == "ln" and rank > 2 else to  # type: ignore[assignment]
+    loaded, origin = loaded_at(module), origin_of(module)
+    return SwapNorm(
+        path=path,
+        finding=finding,
+        to=kind,
+        old=type(module).__name__,
+        channels=int(channels),
+        rank=rank,
+        eps=module.eps,
+        affine=module.affine,
+        groups=groups if to == "gn" else None,
+        fused=() if plain else fused_functions(module, calls[0]),
+        plain=plain and not module._modules,
+        pretrained_at=loaded.site if loaded else None,
+        loaded_while_built=bool(loaded and (loaded.in_constructor or (origin and loaded.site in origin.sites))),
+    )
+
+
+def _feeds_the_loss(op: Op, examination: Examination) -> bool:
+    users = consumers(op, lambda other: keeps_values(other) or is_affine(other))
+    over_samples = any(user.kind is Kind.PRODUCT and user.samples is None for user in users)
+    return over_samples or (examination.is_returned(op) and not examination.negatives)
+
+
+def fused_functions(module: Any, call: Op) -> tuple[str, ...]:
+    """Runs a subclass beside plain BatchNorm and its children, to be sure that they are all it does."""
+    if not isinstance(module, BatchNorm):
+        raise Unsafe(f"{type(module).__name__} is a subclass with a forward of its own")
+    fused = tuple(_FUSABLE[user.name] for user in call.users if user.module is module and user.name in _FUSABLE)
+    with seeded(), torch.no_grad():
+        twin = copy.deepcopy(module).float().cpu()
+        twin._forward_hooks.clear()
+        twin._forward_pre_hooks.clear()
+        values = 3 * torch.randn(8, call.shape[1], *[min(size, 4) for size in call.shape[2:]]) + 1
+        for child in twin.children():
+            child.eval()
+        for training in (True, False):
+            twin.training = training
+            try:
+                same = torch.allclose(twin(values.clone()), _as_plain(twin, values, fused), atol=1e-4, rtol=1e-3)
+            except Exception:
+                same = False
+            if not same and (training == module.training or not training):
+                raise Unsafe(f"{type(module).__name__} does more than BatchNorm and an activation")
+    return fused
+
+
+def _as_plain(twin: Any, values: torch.Tensor, fused: tuple[str, ...]) -> torch.Tensor:
+    live = twin.training or twin.running_mean is None
+    statistics = (None, None) if live else (twin.running_mean, twin.running_var)
+    output = run_children(
+        twin, (), nn.functional.batch_norm(values, *statistics, twin.weight, twin.bias, live, 0.0, twin.eps)
+    )
+    return nn.Sequential(*(getattr(nn, name)() for name in fused))(output)

@@ -1,0 +1,331 @@
+"""Turns findings, or a requested conversion, into a plan."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from normaudit.catalogue import NOTICES
+from normaudit.findings import Finding, Location
+from normaudit.nn.recurrent import LAYER_NORMALIZED
+from normaudit.probe.examination import Examination
+from normaudit.probe.experiments import in_mode
+from normaudit.rewrite import plan_free, plan_init, plan_norms
+from normaudit.rewrite.changes import (
+    Calibrate,
+    Call,
+    Change,
+    DropLast,
+    NormalizeRecurrent,
+    Part,
+    Plan,
+    Reinitialize,
+    SetArgument,
+    SwapActivation,
+    SwapNorm,
+)
+from normaudit.rewrite.plan_norms import BatchNorm, Unsafe
+from normaudit.trace.activations import activation_after, is_gate
+from normaudit.trace.frames import is_users
+from normaudit.trace.graph import Op
+from normaudit.trace.norms import has_learnt_statistics
+from normaudit.trace.origins import defined_at, init_of, origin_of
+from normaudit.trace.queries import consumers, weights_of
+from normaudit.trace.table import Kind
+
+# What `auto` tries for an init finding, mildest first.
+EFFORTS = ("suited", "stronger", "calibrated")
+
+
+@dataclass(frozen=True)
+class Request:
+    to: str = "auto"
+    groups: int | None = None
+    for_source: bool = False
+    wanted: Callable[[Finding], bool] | None = None  # leaves out the findings that the user has silenced
+
+
+class Planner:
+    def __init__(self, examination: Examination, request: Request, effort: str = EFFORTS[0]) -> None:
+        self.examination, self.request, self.effort = examination, request, effort
+        self.plan = Plan()
+        self.norm_calls = plan_norms.norm_calls(examination)
+
+    def conversion(self) -> Plan:
+        to, model = self.request.to, self.examination.model
+        norms = [path for path, module in model.named_modules() if isinstance(module, BatchNorm)]
+        try:
+            if to == "nf" and norms:
+                self.plan.changes.append(plan_free.plan_normalizer_free(self.examination))
+            elif to == "gn-ws" and norms:
+                self.plan.changes.append(plan_free.plan_standardization(self.examination))
+        except Unsafe as reason:
+            self.plan.decline(str(reason))
+            return self.plan
+        functional = [
+            p
+            for p, calls in self.norm_calls.items()
+            if calls[0].name == "batch_norm" and calls[0].arg("training") and p not in norms
+        ]
+        for path in [*norms, *functional] if to != "nf" else ():
+            calls = self.norm_calls.get(path, [])
+            if (to == "sync" and isinstance(model.get_submodule(path), nn.SyncBatchNorm)) or (
+                to == "frozen" and calls and self._stays_frozen(path)
+            ):
+                continue
+            try:
+                self.plan.changes.append(
+                    plan_norms.swap(self.examination, path, to.removesuffix("-ws"), calls, self.request.groups)
+                )
+            except Unsafe as reason:
+                self.plan.decline(str(reason), modules=(path,))
+        if to == "ln":
+            recurrent = (
+                (path, m)
+                for path, m in model.named_modules()
+                if type(m) in LAYER_NORMALIZED and not getattr(m, "proj_size", 0)
+            )
+            self.plan.changes += [
+                NormalizeRecurrent(path=path, old=type(module).__name__) for path, module in recurrent
+            ]
+        return self._with_notes()
+
+    def _stays_frozen(self, path: str) -> bool:
+        with in_mode(self.examination.model, True):
+            return not self.examination.model.get_submodule(path).training
+
+    def repairs(self, findings: Iterable[Finding]) -> Plan:
+        def swaps_first(finding: Finding) -> tuple[bool, bool]:
+            remedy = finding.remedy
+            return not (remedy and remedy.action == "replace_norm"), finding.rule not in (
+                "norm-sequence-leak",
+                "bn-recurrent",
+                "bn-shared-domains",
+            )
+
+        for finding in sorted(
+            (f for f in findings if f.rule not in NOTICES and (not self.request.wanted or self.request.wanted(f))),
+            key=swaps_first,
+        ):
+            try:
+                if finding.remedy is None:
+                    if not self._swapped(finding.modules) or finding.rule != "dropout-before-bn":
+                        raise Unsafe("there is no safe automatic repair")
+                    continue
+                ops = [self.examination.trace.ops[index] for index in finding.remedy.ops]
+                taken = {
+                    (type(change), change.path, getattr(change, "name", None), getattr(change, "call", None))
+                    for change in self.plan.changes
+                }
+                for change in getattr(self, f"_{finding.remedy.action}")(finding, ops):
+                    key = (type(change), change.path, getattr(change, "name", None), getattr(change, "call", None))
+                    if key not in taken:
+                        taken.add(key)
+                        self.plan.changes.append(change)
+            except Unsafe as reason:
+                self.plan.decline(str(reason), finding)
+        return self._with_notes()
+
+    def _swapped(self, paths: Iterable[str], including_sync: bool = False) -> bool:
+        swapped = {c.path for c in self.plan.changes if isinstance(c, SwapNorm) and (including_sync or c.to != "sync")}
+        return swapped.issuperset(paths)
+
+    def _line_mates(self, paths: Iterable[str]) -> list[str]:
+        """In source, a line changes every layer that it builds. A momentum encoder is a copy, with the same lines."""
+        paths = list(dict.fromkeys(paths))
+        model = self.examination.model
+        origins = [origin_of(model.get_submodule(path)) for path in paths] if self.request.for_source else []
+        sites = {
+            (origin.sites[0], type(model.get_submodule(p)))
+            for p, origin in zip(paths, origins)
+            if origin and origin.sites
+        }
+        mates = (
+            p for p, m in model.named_modules() if (o := origin_of(m)) and o.sites and (o.sites[0], type(m)) in sites
+        )
+        return list(dict.fromkeys([*paths, *mates]))
+
+    def _replace_norm(self, finding: Finding, ops: list[Op]) -> list[Change]:
+        examination = self.examination
+        if any(op.kind is not Kind.NORM for op in ops):
+            raise Unsafe("the norm is written by hand")
+        kinds = {op.path: plan_norms.mildest(examination, finding, op.module, [op]) for op in ops}
+        usual = next(iter(kinds.values()))
+        paths = list(kinds) if usual == "frozen" else self._line_mates(kinds)
+        return [
+            plan_norms.swap(
+                examination, p, kinds.get(p, usual), self.norm_calls.get(p, []), self.request.groups, finding
+            )
+            for p in paths
+        ]
+
+    def _drop_last(self, finding: Finding, ops: list[Op]) -> list[Change]:
+        loader = self.examination.setup.drop_last.source
+        if self._swapped(finding.modules):
+            return []
+        if not isinstance(loader, Location):
+            raise Unsafe("the loader is not part of the model")
+        return [DropLast(finding=finding, loader=loader)]
+
+    def _set_argument(self, finding: Finding, ops: list[Op]) -> list[Change]:
+        assert finding.remedy
+        details = finding.remedy.details
+        name = details["name"]
+        if name == "bias" and self._swapped(user.path for op in ops for user in consumers(op)):
+            return []  # the bias is redundant only before BatchNorm
+        if name == "bias" and any(self._swapped([user.path]) for op in ops for user in consumers(op)):
+            raise Unsafe("some of the norms after this line are being replaced")
+        changes: list[Change] = []
+        for op in ops:
+            swap = next((c for c in self.plan.changes if isinstance(c, SwapNorm) and c.path == op.path), None)
+            if swap and name == "eps" and swap.to != "frozen":
+                self.plan.changes[self.plan.changes.index(swap)] = replace(swap, eps=1e-5, resets_eps=True)
+            if swap and (name != "eps" or swap.to != "frozen") and (swap.to != "sync" or name == "eps"):
+                continue
+            if (
+                name == "eps"
+                and op.module is not None
+                and (has_learnt_statistics(op.module) or plan_norms.loaded_at(op.module))
+            ):
+                raise Unsafe("the weights were trained with this eps")
+            in_layer = _is_layer_of(op) and name != "training"
+            names = list(inspect.signature(type(op.module)).parameters) if in_layer else op.spec.signature
+            changes.append(
+                SetArgument(
+                    path=op.path,
+                    finding=finding,
+                    name=name,
+                    value=details["value"],
+                    old=getattr(op.module, name, None) if in_layer and name != "bias" else None,
+                    position=names.index(name) if name in names else None,
+                    remove=details.get("remove", False),
+                    call=None if in_layer else self._call(op),
+                )
+            )
+        return changes
+
+    def _call(self, op: Op, through_module: bool = False) -> Call:
+        """A function's call in its module's forward, or a shared layer's call in its parent's."""
+        same = [
+            other
+            for other in self.examination.trace.ops
+            if (other.path, other.name) == (op.path, op.name) and other.from_input
+        ]
+        owner, _, attribute = op.path.rpartition(".")
+        return (
+            Call(owner, attribute, same.index(op), op.site)
+            if through_module
+            else Call(op.path, op.name, same.index(op), op.site)
+        )
+
+    def _activation_change(self, finding: Finding, op: Op, to: Any) -> list[Change]:
+        if not _is_layer_of(op):
+            return [SwapActivation(path=op.path, finding=finding, old=op.name, to=to, call=self._call(op))]
+        calls = [other for other in self.examination.trace.ops if other.module is op.module and other.from_input]
+        if len(calls) > 1 and to in (None, "softplus"):
+            return [
+                SwapActivation(
+                    path=op.path, finding=finding, old=op.name, to=to, call=self._call(op, through_module=True)
+                )
+            ]
+        paths = self._line_mates([op.path]) if to in ("leaky_relu", "tanh") else [op.path]
+        return [SwapActivation(path=path, finding=finding, old=op.name, to=to) for path in paths]
+
+    def _remove_activation(self, finding: Finding, ops: list[Op]) -> list[Change]:
+        if self.examination.is_trained and finding.rule != "double-squash":
+            self.plan.notes.append("The weights were trained with this ReLU, so fine-tune after removing it.")
+        for op in ops:
+            if any(user.weight or user.kind in (Kind.PRODUCT, Kind.SCALE) for user in consumers(op)):
+                raise Unsafe(f"other layers use the output of this {op.name} too")
+            if op.name != "relu" and self.examination.is_returned(op):
+                self.plan.notes.append(
+                    f"The model now returns logits: apply {op.name} wherever you read probabilities from it."
+                )
+        return [change for op in ops for change in self._activation_change(finding, op, None)]
+
+    def _swap_activation(self, finding: Finding, ops: list[Op]) -> list[Change]:
+        assert finding.remedy
+        to = "softplus" if finding.remedy.details.get("output") else "leaky_relu"
+        last = ops[-1]
+        return [c for op in ops for c in self._activation_change(finding, op, to if op is last else "leaky_relu")]
+
+    def _zero_bias(self, finding: Finding, ops: list[Op]) -> list[Reinitialize]:
+        return plan_init.zero_biases(finding, ops)
+
+    def _scale_branches(self, finding: Finding, ops: list[Op]) -> list[Reinitialize]:
+        return plan_init.scale_branches(self.examination, finding, ops)
+
+    def _init(self, finding: Finding, ops: list[Op]) -> list[Change]:
+        assert finding.remedy
+        vanishes = finding.remedy.details.get("vanishes")
+        if vanishes:  # the layers after the run's last activation were built the same way
+            ops = list(next((run.layers for run in self.examination.runs if run.layers[: len(ops)] == tuple(ops)), ops))
+        sigmoids = [
+            a for op in ops[:-1] if vanishes and (a := activation_after(op)) and a.name == "sigmoid" and not is_gate(a)
+        ]
+        strength = 1.0 if self.effort == "suited" or sigmoids or not vanishes else 1.15
+        changes: list[Change] = [*plan_init.reinitialize(self.examination, finding, ops, strength)]
+        changes += [change for op in sigmoids for change in self._activation_change(finding, op, "tanh")]
+        if self.effort == "calibrated":
+            changes.append(Calibrate(finding=finding, weights=tuple(w.path for op in ops for w in weights_of(op)[:1])))
+        return changes
+
+    def _with_notes(self) -> Plan:
+        changes, notes, examination = self.plan.changes, self.plan.notes, self.examination
+        kinds = {change.to for change in changes if isinstance(change, SwapNorm)}
+        if changes and self.request.to == "nf":
+            head = examination.trace.layers[-1].path
+            notes += [
+                "Train from scratch: the old weights do not carry over to a Normalizer-Free network.",
+                "Add clipping after you build the optimizer: normaudit.nn.AdaptiveGradientClipping(optimizer, model, "
+                f'exclude=[model.get_submodule("{head}")]).',
+                "BatchNorm's noise also regularized the model, so expect to need more dropout, stochastic depth or augmentation.",
+            ]
+        elif kinds - {"frozen", "sync"} or any(isinstance(change, NormalizeRecurrent) for change in changes):
+            notes.append(
+                "This needs retraining: weights learnt with the old layers do not suit the new ones, and old checkpoints "
+                "no longer load strictly. A swap can cost accuracy, which --trial measures."
+            )
+        frozen = [
+            examination.model.get_submodule(c.path) for c in changes if isinstance(c, SwapNorm) and c.to == "frozen"
+        ]
+        if any(not has_learnt_statistics(module) and not plan_norms.loaded_at(module) for module in frozen):
+            notes.append(
+                "Some frozen layers have no learnt statistics yet, so they normalize nothing until you load weights."
+            )
+        if any(isinstance(change, SetArgument) and change.name == "bias" for change in changes):
+            notes.append(
+                "Old checkpoints hold the removed biases, so they no longer load strictly; --weights converts one."
+            )
+        self.plan.notes = list(dict.fromkeys(notes))
+        return self.plan
+
+
+def _is_layer_of(op: Op) -> bool:
+    """Whether the op is all that one of torch's layers does."""
+    return (
+        bool(op.path)
+        and op.module is not None
+        and type(op.module).forward.__module__.startswith("torch.nn.")
+        and not op.module._modules
+    )
+
+
+def parts_of(model: nn.Module) -> dict[str, Part]:
+    places: dict[type, Location | None] = {}
+
+    def part(module: nn.Module) -> Part:
+        kind = type(module)
+        if kind not in places:
+            place = defined_at(kind) if not kind.__module__.startswith("torch.") else None
+            places[kind] = place if place and is_users(place.file) else None
+        inits = {
+            name: init.site if (init := init_of(p)) else None for name, p in module.named_parameters(recurse=False)
+        }
+        return Part(kind.__name__, origin_of(module), places[kind], isinstance(module, BatchNorm), inits)
+
+    return {path: part(module) for path, module in model.named_modules()}

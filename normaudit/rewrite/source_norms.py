@@ -1,0 +1,272 @@
+"""Writes norm swaps into source, and mends the code that selects layers by their class."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import defaultdict
+from typing import Literal
+
+from normaudit.nn.norms import ChannelLayerNorm
+from normaudit.nn.swap import group_norm, replace_batch_norm
+from normaudit.project.outline import Function, last_name
+from normaudit.rewrite.changes import SwapNorm
+from normaudit.rewrite.plan_norms import Unsafe
+from normaudit.rewrite.source_file import SourceFile
+from normaudit.rewrite.source_scope import ModelSource, common_parent, expression, is_within
+
+# Tried in turn until the rebuilt model passes its checks.
+Style = Literal["references", "calls", "afterwards"]
+STYLES: tuple[Style, ...] = ("references", "calls", "afterwards")
+
+_TORCH_NORM = re.compile(r"(BatchNorm[123]d|SyncBatchNorm|GroupNorm|InstanceNorm[123]d)$")
+_ABOUT_STATISTICS = re.compile(r"running_|momentum|\.eval\(|\.train\(|requires_grad|num_batches|num_features|reset_")
+
+
+def _class_name(change: SwapNorm) -> str:
+    return {"gn": "GroupNorm", "sync": "SyncBatchNorm", "in": f"InstanceNorm{change.rank - 2}d"}.get(
+        change.to, "LayerNorm"
+    )
+
+
+def write_swaps(source: ModelSource, swaps: list[SwapNorm], style: Style) -> None:
+    frozen = [change for change in swaps if change.to == "frozen"]
+    swaps = [change for change in swaps if change.to != "frozen"]
+    for change in swaps:
+        if change.fused:
+            raise Unsafe(f"{change.old} calls an activation from its own forward")
+    later: list[SwapNorm] = []
+    by_call: dict[tuple[SourceFile, ast.Call], list[SwapNorm]] = defaultdict(list)
+    for change in swaps:
+        origin = source.parts[change.path].origin
+        if (
+            origin
+            and origin.direct
+            and change.plain
+            and style != "afterwards"
+            and not (change.pretrained_at and change.to != "sync")
+        ):
+            by_call[source.constructor(change.path)].append(change)
+        else:
+            later.append(change)
+    for (file, call), changes in by_call.items():
+        whole_line = set(source.built_with(changes[0].path)) <= {change.path for change in changes}
+        if not whole_line or source.others_using(file.path, file.definition_around(call)):
+            later += changes
+        elif not (style == "references" and _edit_references(source, file, call, changes[0], swaps)):
+            file.replace(call, _new_call(file, call, changes))
+    if later:
+        _convert_afterwards(source, later, swaps)
+    if frozen:
+        _freeze(source, frozen, swaps)
+    for change in {
+        (change.old, change.to): change for change in swaps if source.parts[change.path].is_batch_norm
+    }.values():
+        _mend_class_tests(source, change)
+
+
+def _new_call(file: SourceFile, call: ast.Call, changes: list[SwapNorm]) -> str:
+    change = max(changes, key=lambda one: one.to == "channel_ln")
+    kinds = {one.to for one in changes}
+    if len(kinds) > 1:
+        change = next((one for one in changes if one.to in ("gn", "channel_ln")), change)
+    was_grouped = change.old == "GroupNorm"
+    width = file.argument(call, "num_channels" if was_grouped else "num_features", int(was_grouped))
+    if (
+        width is None
+        or any(keyword.arg is None for keyword in call.keywords)
+        and not _TORCH_NORM.search(last_name(call))
+    ):
+        raise Unsafe(f"the width of the norm at {file.path.name}:{call.lineno} is not among its arguments")
+    if change.to == "sync" and not change.resets_eps:
+        return file.with_nn("nn.SyncBatchNorm") + file.text[file.span(call.func)[1] : file.span(call)[1]]
+    settings = []
+    for name, position, value, default in (
+        ("eps", 1 + was_grouped, change.eps, 1e-5),
+        ("affine", 3, change.affine, change.to != "in"),
+    ):
+        given = (
+            file.argument(call, name, position)
+            if _TORCH_NORM.search(last_name(call)) and not (name == "eps" and change.resets_eps)
+            else None
+        )
+        if given or value != default:
+            label = "elementwise_affine" if name == "affine" and change.to in ("ln", "channel_ln") else name
+            settings.append(f"{label}={file.code(given) if given else repr(value)}")
+    placement = [file.code(keyword) for keyword in call.keywords if keyword.arg in ("device", "dtype")]
+    arguments = ", ".join([file.code(width), *settings, *placement])
+    if change.to == "gn" and (change.groups or isinstance(width, ast.Constant)):
+        return (
+            file.with_nn("nn.GroupNorm") + f"({change.groups or group_norm(change.channels).num_groups}, {arguments})"
+        )
+    if change.to in ("gn", "channel_ln"):
+        return f"{file.helper(group_norm if change.to == 'gn' else ChannelLayerNorm)}({arguments})"
+    return f"{file.with_nn('nn.' + _class_name(change))}({arguments})"
+
+
+def _edit_references(
+    source: ModelSource, file: SourceFile, call: ast.Call, change: SwapNorm, swaps: list[SwapNorm]
+) -> bool:
+    """For `norm_layer(width)`: changes the class where it is bound to that name, so that the parameter still counts."""
+    norms = [path for path, part in source.parts.items() if part.kind == change.old]
+    alike = {one.path for one in swaps if (one.to, one.groups, one.resets_eps) == (change.to, None, False)}
+    if _TORCH_NORM.search(last_name(call)) or change.to not in ("gn", "sync") or not alike.issuperset(norms):
+        return False
+    files = source.workspace.editable(source.executed)
+    found = [
+        (other, node) for other in files for node in ast.walk(other.tree) if _is_class_as_value(other, node, change.old)
+    ]
+    if any(source.others_using(other.path, other.definition_around(node)) for other, node in found):
+        return False
+    for other, node in found:
+        other.replace(node, other.helper(group_norm) if change.to == "gn" else other.with_nn("nn.SyncBatchNorm"))
+    return bool(found)
+
+
+def _is_class_as_value(file: SourceFile, node: ast.AST, name: str) -> bool:
+    if not isinstance(node, ast.Attribute | ast.Name) or last_name(node) != name or not isinstance(node.ctx, ast.Load):
+        return False
+    parent = file.parents[node]
+    if isinstance(parent, ast.Call):
+        return node is not parent.func and last_name(parent) not in ("isinstance", "issubclass")
+    if isinstance(parent, ast.Assign) and _TORCH_NORM.search(last_name(parent.targets[0])):
+        return False  # calls of this alias are edited where they stand
+    return isinstance(parent, ast.Assign | ast.keyword | ast.arguments | ast.IfExp | ast.BoolOp | ast.Return) or (
+        isinstance(parent, ast.AnnAssign) and node is parent.value
+    )
+
+
+def _maker(file: SourceFile, change: SwapNorm) -> str:
+    """Code for a callable that takes (channels, eps, affine=...)."""
+    if change.to == "gn" and not change.groups:
+        return file.helper(group_norm)
+    if change.to == "gn":
+        return file.with_nn(f"lambda channels, eps, affine: nn.GroupNorm({change.groups}, channels, eps, affine)")
+    if change.to in ("ln", "channel_ln"):
+        return f"lambda channels, eps, affine: {file.helper(ChannelLayerNorm)}(channels, eps, affine)"
+    return file.with_nn(f"nn.{_class_name(change)}")
+
+
+def _containers(source: ModelSource, paths: list[str], spared: set[str]) -> list[str]:
+    """The fewest submodules that hold these BatchNorms and none that must be spared."""
+    others = [p for p, part in source.parts.items() if part.is_batch_norm and p not in paths and p not in spared]
+    found: list[str] = []
+    for path in paths:
+        names = path.split(".")
+        prefixes = (".".join(names[:length]) for length in range(len(names) + 1))
+        found.append(next(prefix for prefix in prefixes if not any(is_within(other, prefix) for other in others)))
+    return [common_parent(paths) if found[0] == "" else one for one in dict.fromkeys(found)]
+
+
+def _convert_afterwards(source: ModelSource, later: list[SwapNorm], swaps: list[SwapNorm]) -> None:
+    """For layers that a library builds, or that other models share: converts them once they exist."""
+    groups: dict[tuple[str, int | None, int], list[SwapNorm]] = defaultdict(list)
+    for change in later:
+        if not source.parts[change.path].is_batch_norm or change.resets_eps:
+            raise Unsafe("it is built inside a library, or on a line that other layers or models share")
+        if change.pretrained_at and change.to != "sync" and not change.loaded_while_built:
+            raise Unsafe(
+                f"{change.pretrained_at.location} loads a checkpoint that holds BatchNorm's statistics; use --to frozen, or convert it with --weights"
+            )
+        groups[
+            "ln" if change.to == "channel_ln" else change.to, change.groups, change.rank * (change.to == "in")
+        ].append(change)
+    edited_in_place = {change.path for change in swaps if change not in later and change.to != "sync"}
+
+    def write(file: SourceFile, variable: str) -> str:
+        lines = []
+        for changes in groups.values():
+            for within in _containers(source, [change.path for change in changes], edited_in_place):
+                lines.append(
+                    f"{file.helper(replace_batch_norm)}({variable}, {_maker(file, changes[0])}"
+                    + (f', "{within}")' if within else ")")
+                )
+        return "\n".join(lines)
+
+    source.after_construction(write)
+
+
+def _freeze(source: ModelSource, frozen: list[SwapNorm], swaps: list[SwapNorm]) -> None:
+    containers = _containers(
+        source, [change.path for change in frozen], {change.path for change in swaps if change.to != "sync"}
+    )
+    found = source.root_class()
+    if found is None or any(isinstance(node, Function) and node.name == "train" for node in found[1].body):
+        source.after_construction(
+            lambda file, variable: "\n".join(
+                f"{file.imported('normaudit.nn', 'freeze_batch_norm')}({variable}"
+                + (f', "{within}")' if within else ")")
+                for within in containers
+            )
+        )
+        return
+    file, _, start = found
+    parts = [f"{expression('self', within)}.modules()" for within in containers]
+    modules = parts[0] if len(parts) == 1 else f"({', '.join('*' + part for part in parts)})"
+    method = (
+        f"\ndef train(self, mode=True):\n    super().train(mode)\n    for module in {modules}:\n"
+        "        if isinstance(module, nn.modules.batchnorm._BatchNorm):\n            module.eval()  # keep the stored statistics\n    return self"
+    )
+    file.insert_after(start.body[-1], f"{start.args.args[0].arg}.train()")
+    file.insert_after(start, file.with_nn(method))
+
+
+def _mend_class_tests(source: ModelSource, change: SwapNorm) -> None:
+    """Init loops and optimizer groups that pick BatchNorm must pick its replacement too."""
+    new = _class_name(change)
+    for file in source.workspace.editable(source.executed):
+        for node in ast.walk(file.tree):
+            if isinstance(node, ast.Call) and last_name(node) == "isinstance" and len(node.args) == 2:
+                tested = node.args[1]
+                names = [last_name(part) for part in (tested.elts if isinstance(tested, ast.Tuple) else [tested])]
+                if (
+                    (change.old in names or ("_BatchNorm" in names and change.to != "sync"))
+                    and new not in names
+                    and _selects_parameters(file, node)
+                ):
+                    listed = (
+                        ", ".join(map(file.code, tested.elts)) if isinstance(tested, ast.Tuple) else file.code(tested)
+                    )
+                    if file.span(tested) not in file.edits:
+                        file.replace(tested, f"({listed}, {file.with_nn('nn.' + new)})")
+                    elif new not in file.edits[file.span(tested)]:
+                        file.edits[file.span(tested)] = (
+                            file.edits[file.span(tested)][:-1] + f", {file.with_nn('nn.' + new)})"
+                        )
+            elif isinstance(node, ast.Compare) and len(node.ops) == 1 and file.span(node) not in file.edits:
+                _mend_comparison(file, node, change.old, new)
+
+
+def _mend_comparison(file: SourceFile, node: ast.Compare, old: str, new: str) -> None:
+    """`"BatchNorm" in name`, `name.find("BatchNorm") != -1` and `type(m) == nn.BatchNorm2d`."""
+    text = file.code(node)
+    named = [
+        c.value
+        for c in ast.walk(node)
+        if isinstance(c, ast.Constant) and isinstance(c.value, str) and "BatchNorm" in c.value and c.value in old
+    ]
+    by_type = last_name(node.left) == "type" and last_name(node.comparators[0]) == old
+    positive = isinstance(node.ops[0], ast.In | ast.Eq | ast.Is | ast.Gt | ast.GtE) != (
+        ".find(" in text and isinstance(node.ops[0], ast.Eq | ast.NotEq)
+    )
+    if (
+        (named or by_type)
+        and positive
+        and _selects_parameters(file, node)
+        and new not in file.code(file.statement_of(node))
+    ):
+        twin = (
+            text.replace(named[0], new)
+            if named
+            else text.replace(file.code(node.comparators[0]), file.with_nn(f"nn.{new}"))
+        )
+        bare = isinstance(file.parents[node], ast.If)
+        file.replace(node, f"{text} or {twin}" if bare else f"({text} or {twin})")
+
+
+def _selects_parameters(file: SourceFile, test: ast.AST) -> bool:
+    """Code about running statistics or modes concerns BatchNorm alone."""
+    statement = file.statement_of(test)
+    body = statement.body if isinstance(statement, ast.If) else [statement]
+    text = "\n".join(ast.unparse(part) for part in body)
+    return not _ABOUT_STATISTICS.search(re.sub(r"if \w+\.requires_grad", "", text))

@@ -1,0 +1,80 @@
+"""What a worker does with each model, for each command."""
+
+from __future__ import annotations
+
+import io
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from normaudit.findings import ModelReport
+from normaudit.load.subject import Subject, copy_of
+from normaudit.probe import profiler
+from normaudit.probe.devices import choose_device, on_device
+from normaudit.probe.examination import examine
+from normaudit.results import Profile
+from normaudit.rewrite.changes import Part, Plan
+from normaudit.rewrite.planner import Request, parts_of
+from normaudit.rules.engine import audit, judge
+from normaudit.trace.state import seeded
+from normaudit.verify.fixer import Measures, Version, examined, make_plan, measure, rewritten
+
+_CPU_BATCH = 8
+_GPU_BATCH = 64
+
+
+def scan(subject: Subject) -> ModelReport:
+    """On the CPU unless asked otherwise, so that a gate gives the same numbers on every machine."""
+    if subject.options.device != "cuda":
+        return audit(subject)
+    with on_device(subject, choose_device("cuda")):
+        return audit(subject)
+
+
+def profile(subject: Subject, extras: profiler.Extras, eval_mode: bool) -> Profile:
+    device = choose_device(subject.options.device)
+    with examine(subject) as examination:
+        if examination.obstacle:
+            raise examination.obstacle
+        report, probe = judge(examination), examination.example
+    usual = max(_GPU_BATCH if device.type == "cuda" else _CPU_BATCH, probe.batch)
+    batch = subject.options.batch_size or max(min(subject.setup.batch_size.value or usual, usual), 2)
+    example = subject.example if subject.example and not probe.guessed else probe
+    with seeded():
+        example = replace(example, axis=probe.axis)
+        fixed_batch = probe.batch == example.batch and not probe.guessed and not subject.options.batch_size
+        example = example if example.unbatched or fixed_batch else example.resized(batch)
+    if eval_mode:
+        subject.model.eval()
+    result = profiler.profile(subject, example, device, extras)
+    return replace(result, findings=report.findings, unchecked=report.reason)
+
+
+@dataclass(frozen=True)
+class Planned:
+    plan: Plan
+    before: Version
+    parts: dict[str, Part]
+    files: tuple[Path, ...]
+    checkpoint: bytes | None  # of the rewritten model, if weights were given
+
+
+def plan_fix(subject: Subject, request: Request, measures: Measures) -> Planned:
+    original = copy_of(subject.model) if request.to == "auto" or subject.options.weights else subject.model
+    parts = parts_of(subject.model)
+    with examined(subject) as examination:
+        before = measure(examination, measures)
+        plan = make_plan(examination, request, original)
+        example = examination.example.to(torch.device("cpu"))
+    checkpoint = None
+    if subject.options.weights and plan.changes:
+        buffer = io.BytesIO()
+        torch.serialization.save(rewritten(original, plan, example, keep_going=True).state_dict(), buffer)
+        checkpoint = buffer.getvalue()
+    return Planned(plan, before, parts, subject.files, checkpoint)
+
+
+def measure_edited(subject: Subject, measures: Measures) -> Version:
+    with examined(subject) as examination:
+        return measure(examination, measures)

@@ -1,0 +1,1 @@
+"""Measures a model before and after a rewrite, and checks the one against the other."""

@@ -1,0 +1,168 @@
+"""Finds a plan that passes its checks on a copy of a live model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from normaudit.findings import AuditError
+from normaudit.load.subject import Subject, copy_of
+from normaudit.probe.devices import choose_device, on_device
+from normaudit.probe.examination import Examination, examine
+from normaudit.results import Check, Declined, FixResult, Trial
+from normaudit.rewrite import live
+from normaudit.rewrite.changes import Change, DropLast, Plan, Reinitialize, SetArgument, SwapActivation
+from normaudit.rewrite.plan_norms import Unsafe
+from normaudit.rewrite.planner import EFFORTS, Planner, Request
+from normaudit.rules.engine import judge
+from normaudit.trace.example import Example
+from normaudit.verify.checks import run_checks
+from normaudit.verify.snapshot import Snapshot, take_snapshot
+from normaudit.verify.trial import run_trial, trial_check
+
+_ROUNDS = 3  # repairing a root cause can uncover the next one
+
+
+@dataclass(frozen=True)
+class Measures:
+    timing: bool = True
+    trial: bool = False
+
+
+@dataclass(frozen=True)
+class Version:
+    snapshot: Snapshot
+    trial: Trial | None
+
+
+@contextmanager
+def examined(subject: Subject) -> Iterator[Examination]:
+    """On the chosen device. A model that cannot be run whole cannot be checked, so it is not rewritten."""
+    if subject.setup.sketched.value:
+        raise AuditError("the model is too large to rewrite and check without --full")
+    with on_device(subject, choose_device(subject.options.device)), examine(subject, histograms=True) as examination:
+        if obstacle := examination.obstacle or subject.doubt:
+            raise obstacle
+        yield examination
+
+
+def measure(examination: Examination, measures: Measures) -> Version:
+    examination.subject.progress(f"{examination.subject.name}: measuring")
+    trial = run_trial(examination.subject, examination.example, examination.trace) if measures.trial else None
+    return Version(take_snapshot(examination, measures.timing), trial)
+
+
+def compare(before: Version, after: Version, changes: list[Change]) -> tuple[Check, ...]:
+    checks = run_checks(before.snapshot, after.snapshot, changes)
+    return (*checks, trial_check(before.trial, after.trial)) if before.trial and after.trial else checks
+
+
+def result_of(plan: Plan, before: Version, after: Version | None, checks: tuple[Check, ...]) -> FixResult:
+    failed = [check for check in checks if not check.passed]
+    declined = list(plan.declined)
+    if failed:
+        attempted = "; ".join(plan.summary()[:2])
+        declined.append(Declined(f"the rewrite ({attempted}) failed the check '{failed[0].name}': {failed[0].detail}"))
+    return FixResult(
+        before.snapshot.profile.name,
+        not failed and bool(plan.changes or not declined),
+        before.snapshot.profile,
+        (after or before).snapshot.profile,
+        () if failed else plan.summary(),
+        checks,
+        tuple(declined),
+        () if failed else tuple(plan.notes),
+        (before.trial, after.trial) if after and before.trial and after.trial else None,
+    )
+
+
+def rewritten(model: nn.Module, plan: Plan, example: Example, keep_going: bool) -> nn.Module:
+    """A copy with the plan applied. Changes to a forward that cannot be made are declined, or with `keep_going` skipped."""
+    try:
+        return live.apply(copy_of(model), plan.changes, example)
+    except Unsafe as reason:
+        calls = [c for c in plan.changes if isinstance(c, SetArgument | SwapActivation) and c.call]
+        if not keep_going:
+            for change in calls:
+                plan.decline(str(reason), change.finding)
+            plan.changes = [c for c in plan.changes if not any(c.finding is call.finding for call in calls)]
+        return live.apply(copy_of(model), [c for c in plan.changes if c not in calls], example)
+
+
+def make_plan(examination: Examination, request: Request, original: nn.Module) -> Plan:
+    """For `auto`, the mildest effort after which the repaired findings stay away."""
+    if request.to != "auto":
+        return Planner(examination, request).conversion()
+    findings = judge(examination).findings
+    subject = examination.subject
+    has_data = subject.input_is_given and not request.for_source
+    plans = []
+    for effort in EFFORTS if has_data else EFFORTS[:-1]:
+        plan = Planner(examination, request, effort).repairs(findings)
+        plans.append(plan)
+        if not any(isinstance(change, Reinitialize | SwapActivation) for change in plan.changes) or _settle(
+            plan, examination, request, effort, original
+        ):
+            return plan
+    return plans[0]
+
+
+def _settle(plan: Plan, examination: Examination, request: Request, effort: str, original: nn.Module) -> bool:
+    """Extends a plan with the repairs for what it uncovers. True if no finding about the signal is left."""
+    for _ in range(_ROUNDS):
+        model = rewritten(original, plan, examination.example, keep_going=request.for_source)
+        attempt = replace(examination.subject, model=model, example=examination.example)
+        with examined(attempt) as again:
+            left = [
+                f for f in judge(again).findings if f.remedy and f.reaches("warning") and not _is_handled(f.rule, plan)
+            ]
+            more = [
+                c
+                for c in Planner(again, request, effort).repairs(left).changes
+                if not any(_overlaps(c, old) for old in plan.changes)
+            ]
+        if not more:
+            return not left
+        plan.changes += more
+    return False
+
+
+def _is_handled(rule: str, plan: Plan) -> bool:
+    """Findings that were declined, or whose repair a live copy does not show."""
+    unseen = (c for c in plan.changes if isinstance(c, DropLast) or getattr(c, "call", None))
+    return rule in {declined.rule for declined in plan.declined} | {c.finding.rule for c in unseen if c.finding}
+
+
+def _overlaps(change: Change, other: Change) -> bool:
+    return (type(change), change.path, getattr(change, "scales", False)) == (
+        type(other),
+        other.path,
+        getattr(other, "scales", False),
+    )
+
+
+def fix_live(subject: Subject, request: Request, measures: Measures) -> FixResult:
+    original = copy_of(subject.model)
+    with examined(subject) as examination:
+        before = measure(examination, measures)
+        plan = make_plan(examination, request, original)
+        example = examination.example
+    home = next(
+        (parameter.device for parameter in original.parameters()),
+        example.tensors[0].device if example.tensors else "cpu",
+    )
+    model = rewritten(original, plan, example.to(home), keep_going=False)  # type: ignore[arg-type]
+    if not plan.changes:
+        return replace(result_of(plan, before, None, ()), model=original)
+    try:
+        with examined(replace(examination.subject, model=model, example=example)) as again:
+            after = measure(again, measures)
+    except AuditError as error:
+        return replace(
+            result_of(plan, before, None, (Check("runs in both modes", False, error.message),)), model=original
+        )
+    result = result_of(plan, before, after, compare(before, after, plan.changes))
+    return replace(result, model=model if result.verified else original)

@@ -1,0 +1,126 @@
+"""What the checks need to know about one version of a model. It holds no tensors, so it crosses processes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from normaudit.findings import ModelReport
+from normaudit.probe import experiments
+from normaudit.probe.cost import measure_cost
+from normaudit.probe.examination import Examination
+from normaudit.probe.profiler import to_profile
+from normaudit.probe.weights import Weights, summarize
+from normaudit.results import Profile
+from normaudit.rules.engine import judge
+from normaudit.trace.example import outputs_in
+from normaudit.trace.graph import Op
+from normaudit.trace.norms import uses_own_statistics
+from normaudit.trace.recorder import record
+from normaudit.trace.state import preserved
+from normaudit.trace.table import Kind
+
+_STRUCTURAL = (
+    Kind.NORM,
+    Kind.ACTIVATION,
+    Kind.SOFTMAX,
+    Kind.POOL,
+    Kind.DROPOUT,
+    Kind.ATTENTION,
+    Kind.PRODUCT,
+    Kind.LOSS,
+)
+
+
+class Step(NamedTuple):
+    path: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    report: ModelReport
+    profile: Profile
+    steps: tuple[Step, ...]
+    output_shapes: tuple[tuple[int, ...], ...]
+    response: float  # of the output to a change of the input
+    dependence: float | None  # of a sample's output on another sample
+    learning: frozenset[str]
+    weights: Mapping[str, tuple[int, Weights]]
+    optimized: Mapping[str, str]
+    eval_error: str | None
+    scales: tuple[float, float]  # the smallest and largest standard deviation of a layer on the main path
+
+
+def is_structural(op: Op) -> bool:
+    return (
+        op.from_input
+        and op.item == 0
+        and (
+            op.kind in _STRUCTURAL
+            or op.weight is not None
+            or (op.kind in (Kind.ADD, Kind.SCALE, Kind.JOIN) and len(op.sources) > 1)
+        )
+    )
+
+
+def step_of(op: Op) -> Step:
+    frozen = op.name == "batch_norm" and not uses_own_statistics(op)
+    return Step(op.path, "frozen_batch_norm" if frozen else op.name)
+
+
+def take_snapshot(examination: Examination, timing: bool) -> Snapshot:
+    model, example, trace, subject = examination.model, examination.example, examination.trace, examination.subject
+    device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+    report = judge(examination)
+    changed = record(model, experiments.with_first_sample_changed(example))
+    pairs = [
+        (a, b)
+        for a, b in zip(outputs_in(trace.result), outputs_in(changed.result))
+        if a.shape == b.shape and a.is_floating_point()
+    ]
+    profile = to_profile(subject, example, trace, examination.measured, device, {})
+    spreads = [
+        stats.variance**0.5
+        for op in examination.on_main_path
+        if op.weight and (stats := examination.stats(op)) and op not in examination.unjudged
+    ]
+    return Snapshot(
+        report,
+        replace(profile, findings=report.findings, cost=measure_cost(model, example, device) if timing else None),
+        tuple(step_of(op) for op in trace.ops if is_structural(op)),
+        tuple(
+            tuple(s for d, s in enumerate(op.shape) if not (op.samples and d == op.samples.dim) and not op.pairwise)
+            for op in trace.outputs
+        ),
+        max((experiments.relative_change(a, b) for a, b in pairs), default=1.0),
+        experiments.change_in_other_samples(trace, changed, example.batch),
+        _learning(examination),
+        {
+            op.path: (op.numel, replace(summarize(op), init=None))
+            for op in trace.ops
+            if op.kind is Kind.PARAMETER and op.path
+        },
+        subject.optimized,
+        str(examination.eval_trace.error) if examination.eval_trace.error else None,
+        (min(spreads, default=1.0), max(spreads, default=1.0)),
+    )
+
+
+def _learning(examination: Examination) -> frozenset[str]:
+    """The parameters that get a gradient, at once or after a step has moved the zeros that silence them."""
+    model, learning = examination.model, set()
+    with preserved(model):
+        for _ in range(3):
+            gradients = experiments.gradients(model, examination.example)
+            fresh = {name for name, gradient in gradients.items() if gradient.any()} - learning
+            learning |= fresh
+            if not fresh or len(learning) == len(gradients):
+                break
+            for name in fresh:
+                parameter = model.get_parameter(name)
+                parameter.data = parameter.data - 0.01 * gradients[name].sign()
+    return frozenset(learning)
