@@ -11,8 +11,8 @@ from torch import nn
 
 def group_norm(num_features: int, eps: float = 1e-5, momentum: Any = None, affine: bool = True, **_: Any) -> nn.Module:
     """Takes BatchNorm's arguments. At most 32 groups, of 8 channels or more where the width allows."""
-    groups = max(g for g in range(1, 33) if num_features % g == 0 and (g == 1 or num_features // g >= 8))
-    return nn.GroupNorm(groups, num_features, eps, affine)
+    fitting = [g for g in range(1, 33) if num_features % g == 0 and num_features >= 8 * g]
+    return nn.GroupNorm(max(fitting, default=1), num_features, eps, affine)
 
 
 def run_children(module: nn.Module, inputs: Any, output: Any) -> Any:

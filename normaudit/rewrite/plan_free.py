@@ -81,6 +81,8 @@ def plan_normalizer_free(examination: Examination) -> Convert:
             if end.path in table and variance[blocks[op].branch] < 0.3 * variance[end]:
                 table[end.path] *= 2  # squeeze-excite halves the branch
             variance[op] = variance[blocks[op].shortcut] + ALPHA**2
+        elif op.kind is Kind.ACTIVATION and op.source in blocks and _is_rectified(blocks[op.source].shortcut):
+            variance[op] = arriving[0]  # the stream is positive already, so the activation passes it on
         else:
             variance[op] = _predicted(op, arriving, variance, examination)
     arguments = {
@@ -90,6 +92,12 @@ def plan_normalizer_free(examination: Examination) -> Convert:
         "alpha": ALPHA,
     }
     return Convert(function="normalizer_free", arguments=arguments)
+
+
+def _is_rectified(op: Op) -> bool:
+    while (keeps_values(op) or op.kind is Kind.POOL) and op.sources:
+        op = op.source
+    return op.kind is Kind.ACTIVATION
 
 
 def _branch_end(block: Block) -> Op | None:

@@ -212,9 +212,27 @@ def _write_inits(source: ModelSource, inits: list[Reinitialize]) -> list[Reiniti
             if at == site
         ]
         written += [replace(changes[0], path=path, code=code) for path in paths]
-    if added:
-        source.after_construction(lambda file, variable: file.with_nn(_init_statements(source, added, variable)))
+    if rest := [change for change in added if not _write_in_own_class(source, change, added)]:
+        source.after_construction(lambda file, variable: file.with_nn(_init_statements(source, rest, variable)))
     return written + added
+
+
+def _write_in_own_class(source: ModelSource, change: Reinitialize, planned: list[Reinitialize]) -> bool:
+    """A block's own constructor is the place for an init that every one of its instances needs."""
+    owner, _, name = change.path.rpartition(".")
+    while owner and source.parts[owner].defined_at is None:
+        owner, _, outer = owner.rpartition(".")
+        name = f"{outer}.{name}"
+    found = source.class_of(owner) if owner and not re.search(r"\b\d+\b", name) else None
+    if found is None or change.scales:
+        return False
+    file, _, start = found
+    instances = {f"{path}.{name}" for path, part in source.parts.items() if part.defined_at == source.parts[owner].defined_at}
+    set_later = change.site is not None and not start.lineno <= change.site.location.line <= (start.end_lineno or 0)
+    if set_later or not instances <= {one.path for one in planned if one.code == change.code}:
+        return False
+    file.insert_after(start.body[-1], file.with_nn(change.code).format(w=expression(start.args.args[0].arg, name)))
+    return True
 
 
 def _initialised_by(file: SourceFile, call: ast.Call) -> str | None:

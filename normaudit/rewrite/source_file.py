@@ -242,6 +242,10 @@ class SourceFile:
             (at, 0, at, text)
             for at, text in sorted(self.insertions, key=lambda entry: not entry[1].lstrip().startswith("from "))
         ]
+        if self._last_import and any(text.startswith(2 * self.newline) for _, text in self.insertions):
+            after = self._last_import.end_lineno or 0  # two blank lines follow a helper too
+            missing = sum(bool(line.strip()) for line in self.lines[after : after + 2])
+            pieces.append((self._line_starts[after], 0, self._line_starts[after], self.newline * missing))
         parts, done = [], 0
         for start, _, end, text in sorted(pieces, key=lambda piece: piece[:2]):
             if start < done:

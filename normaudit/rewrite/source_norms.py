@@ -190,7 +190,7 @@ def _freeze(source: ModelSource, frozen: list[SwapNorm], swaps: list[SwapNorm]) 
     containers = _containers(
         source, [change.path for change in frozen], {change.path for change in swaps if change.to != "sync"}
     )
-    found = source.root_class()
+    found = source.class_of()
     if found is None or any(isinstance(node, Function) and node.name == "train" for node in found[1].body):
         source.after_construction(
             lambda file, variable: "\n".join(

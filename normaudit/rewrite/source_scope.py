@@ -79,9 +79,9 @@ class ModelSource:
             if part.kind == kind and part.origin and origin and part.origin.sites[:1] == origin.sites[:1]
         ]
 
-    def root_class(self) -> tuple[SourceFile, ast.ClassDef, Function] | None:
-        """The model's class and its constructor, if code can be added at the constructor's end."""
-        root = self.parts[""]
+    def class_of(self, path: str = "") -> tuple[SourceFile, ast.ClassDef, Function] | None:
+        """A module's class and its constructor, if code can be added at the constructor's end."""
+        root = self.parts[path]
         if root.defined_at is None:
             return None
         file = self.workspace.file(root.defined_at.file)
@@ -98,7 +98,7 @@ class ModelSource:
     def after_construction(self, write: Callable[[SourceFile, str], str], late: bool = False) -> None:
         """Adds the statements that `write` gives for the model's variable. `late` prefers the call to the class."""
         origin = self.parts[""].origin
-        found = self.root_class()
+        found = self.class_of()
         if found and not (late and origin and origin.sites):
             file, _, start = found
             file.insert_after(start.body[-1], write(file, start.args.args[0].arg))
