@@ -112,36 +112,64 @@ def configurations():
         for shape, optimizer, init in itertools.product(shapes, ("SGD", "Adam"), INITS)
         if init != "bias -3" or shape[2] == "relu"
     ]
-    normalized = [("mlp", 3, "relu"), ("cnn", 3, "relu"), ("cnn+head", 2, "relu"), ("residual", 3, "relu"), ("recurrent", 1, "tanh")]
-    batch = [Config(*shape, "Adam", size, "default", norm) for shape in normalized for size in (2, 4, 8, 32) for norm in ("bn", "gn")]
+    normalized = [
+        ("mlp", 3, "relu"),
+        ("cnn", 3, "relu"),
+        ("cnn+head", 2, "relu"),
+        ("residual", 3, "relu"),
+        ("recurrent", 1, "tanh"),
+    ]
+    batch = [
+        Config(*shape, "Adam", size, "default", norm)
+        for shape in normalized
+        for size in (2, 4, 8, 32)
+        for norm in ("bn", "gn")
+    ]
     return signal + batch
 
 
 def train(model, config, data, seed):
     parameters = model.parameters()
-    optimizer = torch.optim.SGD(parameters, 0.01, 0.9) if config.optimizer == "SGD" else torch.optim.Adam(parameters, 1e-3)
-    return accuracy_after(model, optimizer, data, config.batch, 400 if config.norm == "none" else min(12_800 // config.batch, 2000), seed)
+    optimizer = (
+        torch.optim.SGD(parameters, 0.01, 0.9) if config.optimizer == "SGD" else torch.optim.Adam(parameters, 1e-3)
+    )
+    return accuracy_after(
+        model, optimizer, data, config.batch, 400 if config.norm == "none" else min(12_800 // config.batch, 2000), seed
+    )
 
 
 def subject_for(config, seed):
     """With the optimizer known, as it is when a training script is scanned."""
     torch.manual_seed(seed)
     setup = Setup(batch_size=Fact(config.batch), optimizer=Fact(config.optimizer))
-    return Subject(build(config), config.kind, None, Example.of(torch.randn(8, 1, 28, 28)), setup, options=Options(device="cpu"))
+    return Subject(
+        build(config), config.kind, None, Example.of(torch.randn(8, 1, 28, 28)), setup, options=Options(device="cpu")
+    )
 
 
 def measure(known, config):
     """Scanning is quick, so it is always done again. Training is kept from an earlier run."""
     rules = sorted({f.rule for f in audit(subject_for(config, 0)).findings if f.reaches("warning")})
     earlier = known.get(repr(config), {})
-    result = {"rules": rules, "accuracy": earlier.get("accuracy") or statistics.mean(train(subject_for(config, s).model, config, DATA, s) for s in SEEDS)}
+    result = {
+        "rules": rules,
+        "accuracy": earlier.get("accuracy")
+        or statistics.mean(train(subject_for(config, s).model, config, DATA, s) for s in SEEDS),
+    }
     if rules:
         first = fix_live(subject_for(config, 0), Request(), Measures(timing=False))
         result["changes"] = list(first.changes)
         if first.changes:
-            fixed = (fix_live(subject_for(config, s), Request(), Measures(timing=False)).model if s else first.model for s in SEEDS)
+            fixed = (
+                fix_live(subject_for(config, s), Request(), Measures(timing=False)).model if s else first.model
+                for s in SEEDS
+            )
             same = earlier.get("changes") == result["changes"]
-            result["fixed"] = earlier["fixed"] if same else statistics.mean(train(model, config, DATA, s) for s, model in zip(SEEDS, fixed))
+            result["fixed"] = (
+                earlier["fixed"]
+                if same
+                else statistics.mean(train(model, config, DATA, s) for s, model in zip(SEEDS, fixed))
+            )
     return result
 
 
@@ -153,20 +181,45 @@ def report(results):
     rows = []
     for title, about_norms in (("init and activation", False), ("BatchNorm", True)):
         for half in ("tuning", "held back"):
-            chosen = [c for c in results if (c.norm != "none") == about_norms and (c.family in held_back) == (half == "held back")]
-            harmed = {c for c in chosen if best[c.family] - results[c]["accuracy"] >= HARM or results[c]["accuracy"] < 0.15}
+            chosen = [
+                c
+                for c in results
+                if (c.norm != "none") == about_norms and (c.family in held_back) == (half == "held back")
+            ]
+            harmed = {
+                c for c in chosen if best[c.family] - results[c]["accuracy"] >= HARM or results[c]["accuracy"] < 0.15
+            }
             flagged = {c for c in chosen if results[c]["rules"]}
             right = len(harmed & flagged)
-            rows.append([title, half, len(chosen), f"{right / len(flagged):.0%} ({right}/{len(flagged)})", f"{right / len(harmed):.0%} ({right}/{len(harmed)})"])
+            rows.append(
+                [
+                    title,
+                    half,
+                    len(chosen),
+                    f"{right / len(flagged):.0%} ({right}/{len(flagged)})",
+                    f"{right / len(harmed):.0%} ({right}/{len(harmed)})",
+                ]
+            )
             for config in sorted(harmed ^ flagged) if half == "tuning" else ():
-                print("missed " if config in harmed else "needless", *config, f"{results[config]['accuracy']:.3f} of {best[config.family]:.3f}", *results[config]["rules"])
+                print(
+                    "missed " if config in harmed else "needless",
+                    *config,
+                    f"{results[config]['accuracy']:.3f} of {best[config.family]:.3f}",
+                    *results[config]["rules"],
+                )
     table(["Rules", "Half", "Configurations", "Precision", "Recall"], rows)
 
     fixed = {config: result for config, result in results.items() if "fixed" in result}
-    gaps = {c: (r["fixed"] - r["accuracy"]) / (best[c.family] - r["accuracy"]) for c, r in fixed.items() if best[c.family] - r["accuracy"] >= HARM}
+    gaps = {
+        c: (r["fixed"] - r["accuracy"]) / (best[c.family] - r["accuracy"])
+        for c, r in fixed.items()
+        if best[c.family] - r["accuracy"] >= HARM
+    }
     worse = [c for c, r in fixed.items() if r["fixed"] < r["accuracy"] - 0.02]
     declined = [c for c, r in results.items() if r["rules"] and c not in fixed]
-    print(f"fixed {len(fixed)}, declined {len(declined)}; median share of the gap recovered {statistics.median(gaps.values()):.0%}")
+    print(
+        f"fixed {len(fixed)}, declined {len(declined)}; median share of the gap recovered {statistics.median(gaps.values()):.0%}"
+    )
     print(f"more than 2 points worse after the fix: {len(worse)}")
     for config in worse:
         print("  ", *config, f"{fixed[config]['accuracy']:.3f} to {fixed[config]['fixed']:.3f}")

@@ -55,7 +55,10 @@ def fashion_mnist(folder, train=20_000, test=2_000):
     arrays = []
     for prefix, count in (("train", train), ("t10k", test)):
         images = read(f"{prefix}-images-idx3-ubyte.gz", 16).reshape(-1, 1, 28, 28)[:count]
-        arrays += [(images.astype("float32") / 255 - 0.286) / 0.353, read(f"{prefix}-labels-idx1-ubyte.gz", 8)[:count].astype("int64")]
+        arrays += [
+            (images.astype("float32") / 255 - 0.286) / 0.353,
+            read(f"{prefix}-labels-idx1-ubyte.gz", 8)[:count].astype("int64"),
+        ]
     return arrays
 
 

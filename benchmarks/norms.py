@@ -38,7 +38,9 @@ class Block(nn.Module):
 
 def resnet():
     blocks = Block(16, 16), Block(16, 32), Block(32, 64)
-    return nn.Sequential(*unit(1, 16, stride=2), nn.ReLU(), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+    return nn.Sequential(
+        *unit(1, 16, stride=2), nn.ReLU(), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
+    )
 
 
 def run(job):
@@ -63,7 +65,10 @@ if __name__ == "__main__":
     parser.add_argument("--samples", type=int, default=30_000)
     ARGS = parser.parse_args()
     DATA = fashion_mnist(ARGS.data, train=30_000, test=5_000)
-    usual = [(version, batch, seed, 0.05 * batch / 32, False) for batch, version, seed in itertools.product(BATCHES, VERSIONS, SEEDS)]
+    usual = [
+        (version, batch, seed, 0.05 * batch / 32, False)
+        for batch, version, seed in itertools.product(BATCHES, VERSIONS, SEEDS)
+    ]
     high = [("nf", 32, seed, rate, clip) for rate, clip, seed in itertools.product(HIGH_RATES, (False, True), SEEDS)]
     scores = dict(zip(usual + high, in_parallel(run, usual + high)))
 
@@ -71,6 +76,12 @@ if __name__ == "__main__":
         runs = [100 * scores[version, batch, seed, rate, clip] for seed in SEEDS]
         return f"{statistics.mean(runs):.1f} ± {statistics.stdev(runs):.1f}"
 
-    table(["Version", *(f"Batch {b}" for b in BATCHES)], [[v.upper(), *(cell(v, b, 0.05 * b / 32) for b in BATCHES)] for v in VERSIONS])
-    table(["NF at batch 32", "Without AGC", "With AGC"], [[f"Learning rate {r}", cell("nf", 32, r), cell("nf", 32, r, True)] for r in HIGH_RATES])
+    table(
+        ["Version", *(f"Batch {b}" for b in BATCHES)],
+        [[v.upper(), *(cell(v, b, 0.05 * b / 32) for b in BATCHES)] for v in VERSIONS],
+    )
+    table(
+        ["NF at batch 32", "Without AGC", "With AGC"],
+        [[f"Learning rate {r}", cell("nf", 32, r), cell("nf", 32, r, True)] for r in HIGH_RATES],
+    )
     print(machine())

@@ -72,14 +72,19 @@ def worst_error(model, x, device):
     forward(model, x)
     for hook in hooks:
         hook.remove()
-    return max(max(abs(rows[n].std - std), abs(rows[n].mean - mean)) / std for n, (std, mean) in exact.items() if n in rows)
+    return max(
+        max(abs(rows[n].std - std), abs(rows[n].mean - mean)) / std for n, (std, mean) in exact.items() if n in rows
+    )
 
 
 def profiles(device):
     resnet = torchvision.models.resnet50().to(device)
     batches = (8, 256) if device == "cuda" else (8,)
     cases = [(f"ResNet-50, batch {batch} at 224", resnet, (batch, 3, 224, 224)) for batch in batches]
-    cases += [(f"ViT-S/16, batch {batch} at 224", timm.create_model("vit_small_patch16_224").to(device), (batch, 3, 224, 224)) for batch in batches]
+    cases += [
+        (f"ViT-S/16, batch {batch} at 224", timm.create_model("vit_small_patch16_224").to(device), (batch, 3, 224, 224))
+        for batch in batches
+    ]
     cases.append(("Unrolled LSTM, 100 steps, batch 32, width 512", LoopLSTM(512).to(device), (100, 32, 512)))
     rows = []
     for title, model, shape in cases:
@@ -90,9 +95,14 @@ def profiles(device):
         rows.append([title, f"{bare * 1000:.0f} ms", f"{plain / bare:.2f}x", f"{graded / both:.2f}x"])
     table(["Model", "Bare forward", "Profile", "With gradients, against forward and backward"], rows)
     x = torch.randn(8, 3, 224, 224, device=device)
-    print(f"worst error of a moment: {worst_error(resnet, x, device):.2%} in train mode, {worst_error(resnet.eval(), x, device):.2%} in eval mode")
+    print(
+        f"worst error of a moment: {worst_error(resnet, x, device):.2%} in train mode, {worst_error(resnet.eval(), x, device):.2%} in eval mode"
+    )
     if device == "cpu":
-        peaks = [float(subprocess.check_output([sys.executable, "-c", PEAK.format(call)])) for call in ("model(x)", "normaudit.profile(model, x, device='cpu')")]
+        peaks = [
+            float(subprocess.check_output([sys.executable, "-c", PEAK.format(call)]))
+            for call in ("model(x)", "normaudit.profile(model, x, device='cpu')")
+        ]
     else:
         peaks = []
         for call in (partial(forward, resnet, x), partial(normaudit.profile, resnet, x, device=device)):
@@ -114,11 +124,20 @@ def layers(device):
 
     pairs = {
         "AGC on ResNet-50, against timm": (clipping.clip, partial(adaptive_clip_grad, list(model.parameters())[:-2])),
-        "WSConv2d 512x512x3x3, against timm": (trained(WSConv2d(512, 512, 3, padding=1), maps), trained(ScaledStdConv2d(512, 512, 3), maps)),
-        "LayerNormLSTM, against a Python loop": (trained(LayerNormLSTM(256, 256), steps), trained(LoopLSTM(256), steps)),
+        "WSConv2d 512x512x3x3, against timm": (
+            trained(WSConv2d(512, 512, 3, padding=1), maps),
+            trained(ScaledStdConv2d(512, 512, 3), maps),
+        ),
+        "LayerNormLSTM, against a Python loop": (
+            trained(LayerNormLSTM(256, 256), steps),
+            trained(LoopLSTM(256), steps),
+        ),
     }
     timings = {title: median_seconds(pair, 15) for title, pair in pairs.items()}
-    table(["Layer", "Time", "Times as fast"], [[t, f"{ours * 1000:.1f} ms", f"{theirs / ours:.2f}"] for t, (ours, theirs) in timings.items()])
+    table(
+        ["Layer", "Time", "Times as fast"],
+        [[t, f"{ours * 1000:.1f} ms", f"{theirs / ours:.2f}"] for t, (ours, theirs) in timings.items()],
+    )
 
 
 if __name__ == "__main__":

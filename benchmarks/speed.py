@@ -67,7 +67,11 @@ def whole_processes(root):
     time.sleep(0.1)
 
     def floor(name, meta=False):
-        return process(root / name, "-c", f"import model, torch\nwith torch.device('meta'): model.Net()" if meta else "import model; model.Net()")
+        return process(
+            root / name,
+            "-c",
+            f"import model, torch\nwith torch.device('meta'): model.Net()" if meta else "import model; model.Net()",
+        )
 
     def scan(name, *more):
         return command(root / name, "scan", "." if name == "many" else "model.py", *more)
@@ -79,7 +83,12 @@ def whole_processes(root):
         ("Folder of 100 small models", "12x one scan", scan("many", "--no-cache"), scan("small", "--no-cache")),
         ("ViT-L", "1.5x meta construction", scan("vit", "--no-cache"), floor("vit", True)),
         ("Llama 7B from its config", "1.5x meta construction", scan("llama", "--no-cache"), floor("llama", True)),
-        ("`fix --to gn` with its checks, ResNet-50", "2x one scan", command(root / "resnet", "fix", "model.py", "--to", "gn", "--device", "cpu"), scan("resnet", "--no-cache")),
+        (
+            "`fix --to gn` with its checks, ResNet-50",
+            "2x one scan",
+            command(root / "resnet", "fix", "model.py", "--to", "gn", "--device", "cpu"),
+            scan("resnet", "--no-cache"),
+        ),
     ]
     for title, target, ours, theirs in cases:
         seconds, base = median_seconds([ours, theirs], 3)
@@ -90,10 +99,14 @@ def whole_processes(root):
 
 
 def discovery(root):
-    package = shutil.copytree(Path(timm.__file__).parent, root / "large" / "timm", ignore=shutil.ignore_patterns("__pycache__"))
+    package = shutil.copytree(
+        Path(timm.__file__).parent, root / "large" / "timm", ignore=shutil.ignore_patterns("__pycache__")
+    )
     (root / "large" / ".git").mkdir()
     files = list(package.rglob("*.py"))
-    seconds, base = median_seconds([lambda: find_targets([str(package)]), lambda: [ast.parse(f.read_bytes()) for f in files]], 3)
+    seconds, base = median_seconds(
+        [lambda: find_targets([str(package)]), lambda: [ast.parse(f.read_bytes()) for f in files]], 3
+    )
     yield "Finding the models in timm", "2x `ast.parse`", f"{seconds / base:.2f}x", f"{seconds:.2f} s"
 
 
@@ -127,7 +140,12 @@ def scaling():
     for title, make in (("depth", deep), ("time steps", long)):
         large, small = make(1000), make(100)
         seconds, base = median_seconds([large, small], 3)
-        yield f"Ten times the {title} (100 to 1,000)", "12x time and memory", f"{seconds / base:.1f}x, {peak(large) / peak(small):.1f}x", f"{seconds:.2f} s"
+        yield (
+            f"Ten times the {title} (100 to 1,000)",
+            "12x time and memory",
+            f"{seconds / base:.1f}x, {peak(large) / peak(small):.1f}x",
+            f"{seconds:.2f} s",
+        )
 
 
 def profiling():

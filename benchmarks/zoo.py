@@ -71,7 +71,9 @@ def build(label):
         return timm.create_model(name)
     default = transformers.AutoConfig.for_model(name)
     fields = default.to_dict().keys() | default.attribute_map.keys()
-    small = {key: value for key, value in TINY.items() if key in fields and name not in ("mobilebert", "swin", "convnext")}
+    small = {
+        key: value for key, value in TINY.items() if key in fields and name not in ("mobilebert", "swin", "convnext")
+    }
     return transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **small))
 
 

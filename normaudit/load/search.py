@@ -10,13 +10,14 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from normaudit.findings import AuditError
-from normaudit.load.sizing import collapses, keeps_resolution, time_first
+from normaudit.load.sizing import Run, collapses, keeps_resolution, time_first
 from normaudit.options import InputSpec
 from normaudit.trace import frames
 from normaudit.trace.example import Call, Example, tensors_in
@@ -63,8 +64,11 @@ Guess = tuple[Slot, ...]
 
 
 class Search:
-    def __init__(self, model: nn.Module, method: str = "__call__", known: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, model: nn.Module, method: str = "__call__", known: Mapping[str, Any] | None = None, run: Run | None = None
+    ) -> None:
         self.model, self.method = model, method
+        self._run = run or partial(record, model)
         self.parameters = parameters_of(model, method)
         self.known = dict(known or {})
         self.axis = 0
@@ -83,15 +87,15 @@ class Search:
             if guess in tried or sum(math.prod(slot.shape) for slot in guess) > _MAX_VALUES:
                 continue
             tried.add(guess)
-            trace = record(self.model, self._example(guess))
+            trace = self._run(example := self._example(guess))
             if self.axis == 0 and time_first(trace):
                 self.axis = 1
-                trace = record(self.model, self._example(guess))
+                trace = self._run(example := self._example(guess))
             work += cost(trace) + 3e6 * len(trace.ops)
             if trace.error is None:
-                guess = self._with_vocabulary(guess, trace)
+                narrow, guess = guess, self._with_vocabulary(guess, trace)
                 if not collapses(trace) and _keeps_batch(trace):
-                    return self._example(guess)
+                    return example if guess == narrow else self._example(guess)
                 if passable is None:
                     passable, attempts = guess, len(tried) + 4
             elif isinstance(trace.error, AuditError | ImportError | NotImplementedError | SystemExit):
@@ -119,7 +123,11 @@ class Search:
             wanted = [p for p in open_ if p.name == main or p.default is p.empty]
             if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
                 wanted += [p for p in open_ if p.name == "decoder_input_ids"]
-        return tuple(self._slot(p.name, str(p.annotation), first=p is wanted[0]) for p in wanted)
+        slots = [self._slot(p.name, str(p.annotation), first=p is wanted[0]) for p in wanted]
+        tables = [layer for layer in self.layers if isinstance(layer, nn.Embedding)]
+        return tuple(
+            replace(s, high=len(tables[0].weight)) if s.role == "tokens" and len(tables) == 1 else s for s in slots
+        )
 
     def _slot(self, name: str, annotation: str = "", first: bool = False) -> Slot:
         role = next((role for pattern, role in _ROLES if re.search(pattern, name.lower())), "data")

@@ -19,6 +19,8 @@ _BUDGET = 2e9
 _MAX_BATCH = 128
 _CHEAP_BATCH = 64
 
+Run = Callable[[Example], Trace]
+
 
 def time_first(trace: Trace) -> bool:
     """Whether the axis taken for samples is the one that a recurrent or attention layer runs along."""
@@ -86,15 +88,16 @@ def _sizes(model: nn.Module, example: Example, smallest: bool) -> Iterator[tuple
     """Examples to try in turn, each with whether it was cropped."""
     weights = sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
     fixed = example.unbatched or not example.tensors
-    few = example if fixed else example.take(torch.arange(min(example.batch, _MAX_BATCH)))
+    few = example if fixed or example.guessed else example.take(torch.arange(min(example.batch, _MAX_BATCH)))
 
     def batched(one: Example) -> Example:
         values = _sample_values(one)
         cheap = values * weights < 1e9 or (
             values < 2048 and weights < 1e7 and one.tensors[0].ndim == 2 and one.tensors[0].is_floating_point()
         )
+        batch = 2 if smallest or values > 100_000 or weights > 1e8 else _CHEAP_BATCH if cheap else 4
         with seeded():
-            return one.resized(2 if smallest or values > 100_000 or weights > 1e8 else _CHEAP_BATCH if cheap else 4)
+            return one if one.guessed and one.batch == batch else one.resized(batch)
 
     if not fixed:
         if not example.guessed:
@@ -109,9 +112,7 @@ def _sizes(model: nn.Module, example: Example, smallest: bool) -> Iterator[tuple
     yield example, False
 
 
-def fit(
-    model: nn.Module, example: Example, run: Callable[[Example], Trace], smallest: bool = False
-) -> tuple[Example, Trace]:
+def fit(model: nn.Module, example: Example, run: Run, smallest: bool = False) -> tuple[Example, Trace]:
     """Runs the smallest faithful form of an example, then a larger batch where that is cheap.
 
     The trace returned is that of the last call of `run`, and holds the first error if nothing ran.

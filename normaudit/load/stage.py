@@ -205,7 +205,8 @@ def _sketch(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], weight: Te
         return deferred.sketch_rows(args[0], weight)
     if name == "linear" and args[0].shape[-1] == weight.shape[1]:
         bias = args[2] if len(args) > 2 else kwargs.get("bias")
-        return deferred.sketch_product(args[0], weight, len(weight)) + (0 if bias is None else bias)
+        product = deferred.sketch_product(args[0], weight, len(weight))
+        return product if bias is None else product.add_(bias)
     if name in ("matmul", "addmm") and (values := args[name == "addmm"]).shape[-1] == len(weight):
         return deferred.sketch_product(values, weight, weight.shape[1]) + (args[0] if name == "addmm" else 0)
     return None

@@ -15,6 +15,7 @@ from torch import nn
 from normaudit.findings import AuditError, Fact, Location, Setup
 from normaudit.load import stored
 from normaudit.load.search import Search, from_specs
+from normaudit.load.sizing import Run
 from normaudit.load.stage import Stage
 from normaudit.options import Options
 from normaudit.trace import deferred, frames
@@ -101,12 +102,14 @@ def copy_of(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, memo)
 
 
-def find_example(model: nn.Module) -> Example:
+def find_example(model: nn.Module, run: Run | None = None) -> Example:
     declared = getattr(model, "example_input_array", None)
     if declared is not None:
-        return Example.of(tuple(declared) if isinstance(declared, list) else declared)
+        return Example.of(tuple(declared) if isinstance(declared, list) else declared).to(
+            next(model.parameters()).device
+        )
     if has_forward(model):
-        return Search(model).run()
+        return Search(model, run=run).run()
     for method in sorted(entry_methods(model), key=lambda name: -len(parts_used_by(model, name))):
         try:
             return Search(model, method).run(attempts=40)

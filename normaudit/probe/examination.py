@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from normaudit.findings import AuditError, Fact, Location, Setup
-from normaudit.load.sizing import fit
+from normaudit.load.sizing import Run, fit
 from normaudit.load.subject import Subject, example_of_parts, find_example, materialize_lazy
 from normaudit.options import Thresholds
 from normaudit.probe import experiments, learnability, sequence, signal
@@ -187,6 +187,20 @@ def _comes_from(op: Op, origin: Op) -> bool:
     return op is origin
 
 
+class _MeasuredRun:
+    """Keeps its last run, so that the one that ended a search for inputs need not be repeated."""
+
+    def __init__(self, model: nn.Module, histograms: bool) -> None:
+        self.model, self.meter = model, Meter(histograms)
+        self._last: tuple[Example, Trace] | None = None
+
+    def __call__(self, example: Example) -> Trace:
+        if self._last is None or self._last[0] is not example:
+            self.meter = Meter(self.meter.histograms)
+            self._last = example, record(self.model, example, self.meter)
+        return self._last[1]
+
+
 @contextmanager
 def examine(subject: Subject, histograms: bool = False) -> Iterator[Examination]:
     """Probes a model in train mode. It is put back as it was on the way out."""
@@ -199,11 +213,7 @@ def examine(subject: Subject, histograms: bool = False) -> Iterator[Examination]
         if not model.training:
             model.train()
         unwritten = _make_probeable(model)
-        meters: list[Meter] = []
-
-        def run(one: Example) -> Trace:
-            meters[:] = [Meter(histograms)]
-            return record(model, one, meters[0])
+        run = _MeasuredRun(model, histograms)
 
         try:
             example, trace = _working_example(subject, example, run)
@@ -217,17 +227,15 @@ def examine(subject: Subject, histograms: bool = False) -> Iterator[Examination]
                 subject,
                 setup=replace(subject.setup, inputs=Fact(example.describe(), "found by search; --input sets it")),
             )
-        yield Examination(subject, example, trace, meters[0].finish(), unwritten, obstacle)
+        yield Examination(subject, example, trace, run.meter.finish(), unwritten, obstacle)
 
 
-def _working_example(
-    subject: Subject, example: Example | None, run: Callable[[Example], Trace]
-) -> tuple[Example, Trace]:
+def _working_example(subject: Subject, example: Example | None, run: Run) -> tuple[Example, Trace]:
     model = subject.model
     failure = None
     for source in ([example] if example else []) + ([] if subject.input_is_given else [None]):
         try:
-            fitted, trace = fit(model, _probeable(model, source or find_example(model)), run)
+            fitted, trace = fit(model, _probeable(model, source) if source else find_example(model, run), run)
         except AuditError as error:
             failure = failure or error
             continue

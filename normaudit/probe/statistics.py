@@ -10,7 +10,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,9 +23,11 @@ from normaudit.trace.table import Kind, Trait
 BINS = 24
 SATURATED_WITHIN = 0.01  # of the range of a squashing activation
 PEAKED_ABOVE = 0.9  # of a softmax's largest probability
-_SAMPLE = 32_768
+_SAMPLE = 4096
+_CACHED = 1 << 20  # up to this size a second exact pass is cheaper than the larger sample
+_LARGE_SAMPLE = 32_768
 _SAMPLE_ROWS = 64
-_MAX_WAITING = 4_000_000
+_MAX_WAITING = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,9 @@ def _sample_index(shape: tuple[int, ...], axis: Axis | None, device: torch.devic
     total = math.prod(shape)
     count, step = (axis.size, axis.inner * math.prod(shape[axis.dim + 1 :])) if axis else (1, total)
     positions = total // count
-    rows = min(count, max(_SAMPLE_ROWS, _SAMPLE // positions))
-    columns = min(positions, _SAMPLE // rows)
+    size = _SAMPLE if total <= _CACHED else _LARGE_SAMPLE
+    rows = min(count, max(_SAMPLE_ROWS, size // positions))
+    columns = min(positions, size // rows)
     jitter = torch.rand(columns, generator=torch.Generator().manual_seed(0), dtype=torch.float64, device="cpu")
     picks = ((torch.arange(columns, device="cpu") + jitter * (columns < positions)) * (positions / columns)).long()
     offsets = picks // step * (step * count) + picks % step
@@ -90,24 +93,36 @@ def _sample_index(shape: tuple[int, ...], axis: Axis | None, device: torch.devic
     return index.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else index.to(device)
 
 
-def _condense(stack: Tensor, form: _Form) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Channel sums, a sample, and whatever else needs the whole of each stacked tensor."""
+class _Condensed(NamedTuple):
+    """All that needs the whole of each tensor in a stack."""
+
+    sums: Tensor  # of each channel
+    sample: Tensor
+    squares: Tensor | None
+    extra: Tensor | None  # channel maxima of a fading activation, or the peaked share of a softmax
+
+
+def _condense(stack: Tensor, form: _Form) -> _Condensed:
     sized = stack.reshape(len(stack), 1, 1) if not form.shape else stack.unsqueeze(1)
     others = [dim for dim in range(1, sized.ndim) if dim != form.channel_dim + 2]
     sums = sized.sum(others, dtype=torch.promote_types(form.dtype, torch.float32))
     index = _sample_index(form.shape, form.samples, form.device)
     sample = stack.take(index)[None] if len(stack) == 1 else stack.reshape(len(stack), -1)[:, index]
-    extra = None
+    extra = squares = None
+    if _SAMPLE < math.prod(form.shape) <= _CACHED:
+        flat = stack.reshape(-1).to(sums.dtype)
+        squares = flat.dot(flat)[None]
     if form.dies is Trait.FADES:
         extra = sized.amax(others)
     elif form.softmax and form.shape:
         peak = math.log(PEAKED_ABOVE) if form.softmax[1] else PEAKED_ABOVE
         extra = (stack.amax(form.softmax[0] + 1) > peak).reshape(len(stack), -1).float().mean(1)
-    return sums, sample, extra
+    return _Condensed(sums, sample, squares, extra)
 
 
-def _summarize(sums: Tensor, sample: Tensor, extra: Tensor | None, form: _Form, histograms: bool) -> Tensor:
+def _summarize(condensed: _Condensed, form: _Form, histograms: bool) -> Tensor:
     """A row of numbers for each tensor: the fields of `Stats` in order."""
+    sums, sample, squares, extra = condensed
     means = sums.double() / (math.prod(form.shape) / sums.shape[1])
     flat = sample.flatten(1).to(sums.dtype)
     low, high = flat.amin(1), flat.amax(1)
@@ -120,6 +135,13 @@ def _summarize(sums: Tensor, sample: Tensor, extra: Tensor | None, form: _Form, 
     rows, square = sample.shape[1], unit.double().square()
     nothing = torch.full_like(within, math.nan)
     signal = within * square * (rows / (rows - 1)) if rows > 1 else nothing
+
+    variance = (within + between) * square
+    if squares is not None:
+        mean_square = squares.double() / math.prod(form.shape)
+        exact = mean_square - means.mean(1).square()
+        # Unless float32 has lost it to cancellation or to its range.
+        variance = torch.where((exact > 1e-3 * mean_square) & (mean_square > 1e-30) & exact.isfinite(), exact, variance)
 
     dead = saturated = nothing
     if form.dies is Trait.RECTIFIER:
@@ -136,7 +158,7 @@ def _summarize(sums: Tensor, sample: Tensor, extra: Tensor | None, form: _Form, 
     finite = sums.isfinite().all(1)
     columns = [
         means.mean(1),
-        (within + between) * square,
+        variance,
         signal,
         means.square().mean(1),
         dead,
@@ -147,7 +169,7 @@ def _summarize(sums: Tensor, sample: Tensor, extra: Tensor | None, form: _Form, 
     ]
     parts = [torch.stack([column.double() for column in columns], 1)]
     if histograms:
-        some = flat[:, :: max(flat.shape[1] // 4096, 1) | 1]
+        some = flat[:, :: max(flat.shape[1] // 1024, 1) | 1] if flat.shape[1] >= _SAMPLE // 2 else flat
         bins = (
             ((some - low[:, None]) * (BINS / (high - low).clamp(min=1e-37))[:, None]).nan_to_num_(0).clamp_(0, BINS - 1)
         )
@@ -162,7 +184,7 @@ class Meter:
     def __init__(self, histograms: bool = False) -> None:
         self.histograms = histograms
         self._whole: dict[_Form, list[tuple[Op, Tensor]]] = defaultdict(list)
-        self._condensed: dict[_Form, list[tuple[list[Op], tuple[Tensor, Tensor, Tensor | None]]]] = defaultdict(list)
+        self._condensed: dict[_Form, list[tuple[list[Op], _Condensed]]] = defaultdict(list)
         self._waiting = 0
         self._rows: list[tuple[list[Op], Tensor]] = []
 
@@ -176,7 +198,7 @@ class Meter:
                 self._whole[form].append((op, value.clone()))
             else:
                 self._condensed[form].append(([op], _condense(value[None], form)))
-            self._waiting += min(size, _SAMPLE)
+            self._waiting += _SAMPLE if size <= _CACHED else _LARGE_SAMPLE
             if self._waiting > _MAX_WAITING * (8 if value.is_cuda else 1):
                 self._flush()
 
@@ -186,10 +208,11 @@ class Meter:
                 ([op for op, _ in entries], _condense(torch.stack([v for _, v in entries]), form))
             )
         for form, groups in self._condensed.items():
-            sums, sample, extra = (None if p[0] is None else torch.cat(p) for p in zip(*(parts for _, parts in groups)))
-            assert sums is not None and sample is not None
+            fields: Any = (
+                None if part[0] is None else torch.cat(part) for part in zip(*(parts for _, parts in groups))
+            )
             self._rows.append(
-                ([op for ops, _ in groups for op in ops], _summarize(sums, sample, extra, form, self.histograms))
+                ([op for ops, _ in groups for op in ops], _summarize(_Condensed(*fields), form, self.histograms))
             )
         self._whole.clear()
         self._condensed.clear()

@@ -266,7 +266,12 @@ class Planner:
             whole = next((run.layers for run in self.examination.runs if run.layers[: len(ops)] == tuple(ops)), ops)
             ops = [*ops, *(op for op in whole[len(ops) :] if type(op.module) is type(ops[-1].module))]
         sigmoids = [
-            a for op in ops if vanishes and (a := activation_after(op)) and a.name == "sigmoid" and not (is_gate(a) or self.examination.is_returned(a))
+            a
+            for op in ops
+            if vanishes
+            and (a := activation_after(op))
+            and a.name == "sigmoid"
+            and not (is_gate(a) or self.examination.is_returned(a))
         ]
         strength = 1.0 if self.effort == "suited" or sigmoids or not vanishes else 1.15
         changes: list[Change] = [*plan_init.reinitialize(self.examination, finding, ops, strength)]

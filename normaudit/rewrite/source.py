@@ -227,7 +227,9 @@ def _write_in_own_class(source: ModelSource, change: Reinitialize, planned: list
     if found is None or change.scales:
         return False
     file, _, start = found
-    instances = {f"{path}.{name}" for path, part in source.parts.items() if part.defined_at == source.parts[owner].defined_at}
+    instances = {
+        f"{path}.{name}" for path, part in source.parts.items() if part.defined_at == source.parts[owner].defined_at
+    }
     set_later = change.site is not None and not start.lineno <= change.site.location.line <= (start.end_lineno or 0)
     if set_later or not instances <= {one.path for one in planned if one.code == change.code}:
         return False

@@ -20,8 +20,9 @@ def check(examination: Examination) -> Iterator[Hit]:
                 and not examination.is_pretrained(layer)
             ):
                 suspects.setdefault(weight.path, (layer, weight))
-    if not suspects:
-        return
+    last = examination.trace.layers[-1:]
+    if all(layer in last and examination.is_returned(layer) for layer, _ in suspects.values()):
+        return  # each output has its own target, so a constant last layer learns at once
     stuck = examination.stuck_weights({name: _unit_dim(*pair) for name, pair in suspects.items()})
     blamed = [suspects[name] for name in stuck]
     for (layer, weight), state in zip(blamed, stuck.values()):

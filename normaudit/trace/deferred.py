@@ -1,7 +1,7 @@
 """Large weights whose init is logged instead of run, so that a model of any size can be built.
 
 A deferred tensor is written on first real use. In a sketch it never is: its products are computed with a
-circulant matrix drawn from the same init, which passes a signal on with the same statistics.
+low-rank random matrix of the same mean and spread, which passes a signal on with the same statistics.
 """
 
 from __future__ import annotations
@@ -9,14 +9,15 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from normaudit.trace.state import seeded
-
 MIN_VALUES = 1 << 18
+_SAMPLE_VALUES = 4096
+_RANK = 32
 _OVERWRITES = frozenset({"normal", "uniform", "fill", "zero", "trunc_normal"})
 _ADJUSTS = frozenset({"mul", "div", "add", "sub", "clamp", "erfinv"})
 
@@ -73,9 +74,12 @@ def log_write(tensor: Tensor, name: str, write: Callable[[Tensor], Any]) -> bool
 
 
 def _replay(log: _Log, values: Tensor) -> Tensor:
-    with seeded(log.seed), torch.no_grad():
+    state = torch.default_generator.get_state()
+    torch.default_generator.manual_seed(log.seed)
+    with torch.no_grad():
         for write in log.writes or [lambda tensor: tensor.fill_(float("nan"))]:
             write(values)
+    torch.default_generator.set_state(state)
     return values
 
 
@@ -89,21 +93,35 @@ def materialize(tensor: Any) -> None:
 
 
 def values_of(tensor: Tensor) -> Tensor:
-    """A tensor's values; for a deferred one, rows drawn from the same init."""
+    """A tensor's values; for a deferred one, a sample drawn from the same init."""
     log = _log_of(tensor)
     if log is None:
         return tensor.detach()
     if log.sample is None:
         with torch._C.DisableTorchFunction():
-            log.sample = _replay(log, torch.empty(4, 1 << max(tensor.shape).bit_length(), dtype=torch.float32))
+            log.sample = _replay(log, torch.empty(_SAMPLE_VALUES, dtype=torch.float32))
     return log.sample
 
 
+@cache
+def _noise() -> Tensor:
+    return torch.randn(1 << 21, generator=torch.Generator().manual_seed(0))
+
+
+def _factor(rows: int, seed: int) -> Tensor:
+    noise, count = _noise(), rows * _RANK
+    noise = noise.repeat(count // len(noise) + 2) if count > len(noise) // 2 else noise
+    return noise.narrow(0, seed % (len(noise) - count), count).view(rows, _RANK)
+
+
 def sketch_product(values: Tensor, weight: Tensor, outputs: int) -> Tensor:
-    kernel = values_of(weight)[0]
-    size = len(kernel)
-    mixed = torch.fft.irfft(torch.fft.rfft(values.float(), size) * torch.fft.rfft(kernel), size)
-    return mixed[..., :outputs].to(values.dtype).contiguous()
+    log, inputs = _log_of(weight), values.float()
+    assert log
+    std, mean = map(float, torch.std_mean(values_of(weight)))
+    result = inputs @ _factor(inputs.shape[-1], log.seed) * (std / _RANK**0.5) @ _factor(outputs, log.seed // 7).T
+    if abs(mean) > 4 * std / _SAMPLE_VALUES**0.5:
+        result = result + mean * inputs.sum(-1, keepdim=True)
+    return result.to(values.dtype)
 
 
 def sketch_rows(ids: Tensor, weight: Tensor) -> Tensor:

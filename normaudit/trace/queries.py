@@ -152,17 +152,18 @@ def _block_at(add: Op, reach: int = 400) -> Block | None:
     queue = [(-op.index, op) for op in ends]
     heapq.heapify(queue)
     walked: dict[int, list[Op]] = {1: [], 2: []}
-    while queue and len(side) < reach:
+    depth = {1: 0, 2: 0}
+    while queue and len(side) < reach and min(depth.values()) < 2:
         _, op = heapq.heappop(queue)
         if side[op] == 3:
-            depth = {key: sum(o.weight is not None for o in ops) for key, ops in walked.items()}
             short, long = sorted(walked, key=depth.__getitem__)
-            if depth[short] > 1 or depth[short] == depth[long]:
+            if depth[short] == depth[long]:
                 return None
             return Block(
                 add, op, ends[short - 1], ends[long - 1], tuple(walked[short][::-1]), tuple(walked[long][::-1])
             )
         walked[side[op]].append(op)
+        depth[side[op]] += op.weight is not None
         for source in op.sources:
             if source not in side:
                 heapq.heappush(queue, (-source.index, source))

@@ -113,17 +113,18 @@ class Recorder(TorchFunctionMode):
                 return type(result)(outputs)
         return result
 
+    def _refer(self, value: Any, tensors: dict[Op, Tensor]) -> Any:
+        if isinstance(value, Tensor):
+            op = self.op_of(value)
+            tensors[op] = value
+            return op
+        return tuple([self._refer(item, tensors) for item in value]) if isinstance(value, (tuple, list)) else value
+
     def _describe(self, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Op, dict[Op, Tensor]]:
         tensors: dict[Op, Tensor] = {}
-
-        def refer(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                op = self.op_of(value)
-                tensors[op] = value
-                return op
-            return tuple(map(refer, value)) if isinstance(value, tuple | list) else value
-
-        call = Op(-1, spec, spec.kind, (), torch.float32, refer(args), {k: refer(v) for k, v in kwargs.items()})
+        positional = self._refer(args, tensors)
+        named = {name: self._refer(value, tensors) for name, value in kwargs.items()}
+        call = Op(-1, spec, spec.kind, (), torch.float32, positional, named)
         call.spec = refine(spec, call.arg)
         call.inputs = [] if spec.kind is Kind.FACTORY else list(tensors)[: 1 if call.has(Trait.FIRST_ONLY) else None]
         call.from_input = any(op.from_input for op in call.inputs)
