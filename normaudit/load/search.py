@@ -243,11 +243,12 @@ class Search:
             name = next((slot.name for slot in guess if slot.key), guess[0].name)
             kept = tuple(slot for slot in guess if slot.key or slot.name != name)
             yield (*kept, replace(self._slot(key, first=not kept), name=name, key=key))
-        place = frames.describe(trace.error).location if trace.error else None
+        split = _split_into_samples(trace)
+        place = split.location if split else frames.describe(trace.error).location if trace.error else None
         unpacked = place and re.fullmatch(
             r"\(?([\w, ]+,[\w ]*)\)? *= *(\w+)", linecache.getline(place.file, place.line).strip()
         )
-        if unpacked and "unpack" in message and [slot.key for slot in guess if slot.name == unpacked[2]] == [None]:
+        if unpacked and [slot.key for slot in guess if slot.name == unpacked[2]] == [None]:
             parts = [self._slot(name, first=not n) for n, name in enumerate(unpacked[1].replace(",", " ").split())]
             yield (
                 *(replace(part, name=unpacked[2], key=n) for n, part in enumerate(parts)),
@@ -380,10 +381,18 @@ def _rescaled(shape: tuple[int, ...], ratio: float) -> Iterator[tuple[int, ...]]
         )
 
 
+def _split_into_samples(trace: Trace) -> Op | None:
+    """`left, right = pair` also accepts a tensor with a batch of two."""
+    return next(
+        (op for op in trace.of(Kind.MOVE) if op.name == "unbind" and op.source.kind is Kind.INPUT and not op.samples),
+        None,
+    )
+
+
 def _keeps_batch(trace: Trace) -> bool:
     """`view(-1, n)` accepts a wrong size by changing the number of samples, and torch's layers accept no batch."""
     first = next(iter(trace.layers), None)
-    if first and first.kind is Kind.CONV and first.channel_dim == 0:
+    if _split_into_samples(trace) or (first and first.kind is Kind.CONV and first.channel_dim == 0):
         return False
     return not any(
         op.kind is Kind.RESHAPE

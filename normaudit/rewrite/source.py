@@ -23,6 +23,7 @@ from normaudit.rewrite.changes import (
     SwapNorm,
 )
 from normaudit.rewrite.live import ACTIVATIONS
+from normaudit.rewrite.plan_init import ZEROS
 from normaudit.rewrite.plan_norms import Unsafe
 from normaudit.rewrite.source_file import SourceFile
 from normaudit.rewrite.source_norms import Style, write_swaps
@@ -199,18 +200,19 @@ def _write_inits(source: ModelSource, inits: list[Reinitialize]) -> list[Reiniti
             site, "normal", "uniform", "constant", "fill", "zeros", "xavier_uniform", "xavier_normal"
         )
         target = _initialised_by(file, call)
-        if target is None:
-            added += changes
-            continue
-        source.check_unshared(file, call)
-        code = Counter(change.code for change in changes).most_common(1)[0][0]
-        file.replace(call, file.with_nn(code).format(w=target))
         paths = [
             f"{path}.{name}".lstrip(".")
             for path, part in source.parts.items()
             for name, at in part.inits.items()
             if at == site
         ]
+        # A bias that harms hidden layers is often right for the output, as a prior.
+        if target is None or (changes[0].code == ZEROS and set(paths) - {change.path for change in changes}):
+            added += changes
+            continue
+        source.check_unshared(file, call)
+        code = Counter(change.code for change in changes).most_common(1)[0][0]
+        file.replace(call, file.with_nn(code).format(w=target))
         written += [replace(changes[0], path=path, code=code) for path in paths]
     if rest := [change for change in added if not _write_in_own_class(source, change, added)]:
         source.after_construction(lambda file, variable: file.with_nn(_init_statements(source, rest, variable)))

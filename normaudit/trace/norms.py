@@ -96,9 +96,17 @@ def handwritten_statistic(op: Op) -> bool:
     def derived(other: Op) -> bool:
         return pointwise(other) and (len(other.sources) == 1 or other.numel <= op.numel)
 
-    measured = {op.source, *upstream(op.source, lambda o: pointwise(o) and op.index - o.index < 8)}
+    def near(start: Op) -> set[Op]:
+        return (
+            {start, *upstream(start, lambda other: pointwise(other) and op.index - other.index < 8)}
+            if pointwise(start)
+            else {start}
+        )
+
     return any(
-        user.name in ("sub", "div", "mul") and user.numel == op.source.numel > op.numel and user.source in measured
+        user.name in ("sub", "div", "mul")
+        and user.numel == op.source.numel > op.numel
+        and near(user.source) & near(op.source)
         for user in downstream(op, derived)
         if len(user.sources) == 2
     )

@@ -1,0 +1,23 @@
+name: normaudit
+on: [push, pull_request]
+permissions:
+  contents: read
+  security-events: write
+jobs:
+  scan:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install -r requirements.txt
+      # Replace OWNER with the account that hosts your copy of normaudit.
+      - uses: OWNER/normaudit@main
+        with:
+          sarif: normaudit.sarif
+      - uses: github/codeql-action/upload-sarif@v3
+        if: always()
+        with:
+          sarif_file: normaudit.sarif
+          category: normaudit

@@ -1,0 +1,10 @@
+from torch import nn
+
+
+def make_generator():
+    return nn.Sequential(
+        nn.Linear(16, 64, bias=False),
+        nn.BatchNorm1d(64, momentum=0.2),
+        nn.LeakyReLU(0.2),
+        nn.Linear(64, 49),
+    )

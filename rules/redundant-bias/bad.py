@@ -1,0 +1,9 @@
+from torch import nn
+
+
+def make_stem():
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 3),  # flagged
+        nn.InstanceNorm2d(16),
+        nn.ReLU(),
+    )

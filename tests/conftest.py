@@ -1,0 +1,87 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+ROOT = Path(__file__).parent.parent
+IMPORTS = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+class Scan:
+    """The JSON of a scan, with look-ups."""
+
+    def __init__(self, done):
+        assert done.stdout.startswith("{"), done.stderr
+        self.status, self.document = done.returncode, json.loads(done.stdout)
+        self.models, self.findings = self.document["models"], self.document["findings"]
+
+    def model(self, name):
+        (model,) = [model for model in self.models if model["name"] == name]
+        return model
+
+    def setup(self, name, key):
+        return self.model(name)["setup"][key]["value"]
+
+    def alarms(self, name=None):
+        return {f["rule"] for f in self.findings if f["severity"] != "note" and name in (None, f["model"])}
+
+
+class Repository:
+    def __init__(self, root):
+        self.root = root / "repo"
+        (self.root / ".git").mkdir(parents=True)
+        self.environment = os.environ | {"NORMAUDIT_CACHE_DIR": str(root / "cache"), "PYTHONDONTWRITEBYTECODE": "1"}
+
+    def write(self, name, text, imports=True):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(IMPORTS * (imports and name.endswith(".py")) + textwrap.dedent(text), "utf-8")
+        return path
+
+    def read(self, name):
+        return (self.root / name).read_text("utf-8")
+
+    def line_of(self, name, text):
+        return next(number for number, line in enumerate(self.read(name).splitlines(), 1) if text in line)
+
+    def python(self, *arguments, text=True, **variables):
+        command = [sys.executable, *map(str, arguments)]
+        return subprocess.run(
+            command, cwd=self.root, env=self.environment | variables, capture_output=True, text=text, timeout=300
+        )
+
+    def run(self, *arguments, **settings):
+        return self.python("-P" if sys.version_info >= (3, 11) else "-B", "-m", "normaudit", *arguments, **settings)
+
+    def scan(self, *arguments, **variables):
+        return Scan(self.run("scan", "--format", "json", *arguments, **variables))
+
+    def contents(self):
+        return {path: path.is_file() and path.read_bytes() for path in self.root.rglob("*")}
+
+
+@pytest.fixture
+def repo(tmp_path):
+    return Repository(tmp_path)

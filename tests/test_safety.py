@@ -1,0 +1,148 @@
+"""A scan does no harm, and one bad model costs only itself."""
+
+import http.server
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+from programs import NET, SMALL_BATCH
+
+from normaudit.findings import AuditError
+from normaudit.project import writing
+
+
+@pytest.fixture
+def server():
+    requests = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            self.send_error(404)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as listening:
+        threading.Thread(target=listening.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{listening.server_port}", requests
+        listening.shutdown()
+
+
+def test_a_script_with_no_main_guard_changes_and_fetches_nothing(repo, server):
+    address, requests = server
+    repo.write("results/old.txt", "precious")
+    repo.write("helper.py", "open('imported.txt', 'w').write('x')\n")
+    repo.write(
+        "train.py",
+        NET
+        + f"""
+import helper, os, pathlib, shutil, sqlite3, subprocess, sys, time, urllib.request, numpy
+urllib.request.urlretrieve("{address}/data", "data.bin")
+subprocess.run([sys.executable, "-c", "open('child.txt', 'w')"])
+os.system("echo > shell.txt")
+shutil.rmtree("results")
+os.remove("results/old.txt")
+os.makedirs("runs/1")
+pathlib.Path("results/old.txt").write_text("gone")
+numpy.save("array", [1])
+sqlite3.connect("log.db").execute("create table t (a)")
+model = Net()
+model.load_state_dict(torch.hub.load_state_dict_from_url("{address}/weights"))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+with open("log.txt", "w") as log:
+    for epoch in range(10**9):
+        print("noise" * 1000, file=log), print("noise")
+        model(torch.randn(2, 3, 8, 8)).sum().backward()
+        optimizer.step()
+        torch.save(model.state_dict(), "last.pt")
+        time.sleep(1000)
+""",
+    )
+    before = repo.contents()
+    scan = repo.scan("train.py", PYTHONDONTWRITEBYTECODE="")
+    assert scan.alarms() == {"bn-small-batch"} and repo.contents() == before and not requests
+
+
+MISBEHAVIOUR = {
+    "Loops": ("while True: pass", "still running"),
+    "Exits": ("os._exit(3)", "exit status 3"),
+    "Aborts": ("os.abort()", "SIGABRT"),
+    "Quits": ("sys.exit('bye')", "SystemExit: bye"),
+    "Asks": ("input()", "EOFError"),
+    "Hoards": ("[torch.ones(10**8) for _ in iter(int, 1)]", "memory"),
+    "Raises": ("raise ValueError('bad width')", "ValueError: bad width"),
+}
+
+
+def test_each_misbehaving_model_fails_alone(repo):
+    def model(name, statement):
+        return NET.replace("Net", name).replace("super().__init__()", f"super().__init__()\n        {statement}")
+
+    rude = model("Rude", "print('x' * 10**7); torch.set_default_dtype(torch.float64); torch.set_grad_enabled(False)")
+    repo.write(
+        "model.py",
+        "import os, sys\n" + rude + "".join(model(name, code) for name, (code, _) in MISBEHAVIOUR.items()) + NET,
+    )
+    scan = repo.scan("model.py", "--batch-size", "2", "--timeout", "8", "--max-memory", "1.5")
+    assert scan.status == 2 and scan.alarms("Net") == scan.alarms("Rude") == {"bn-small-batch"}
+    for name, (_, words) in MISBEHAVIOUR.items():
+        assert scan.model(name)["status"] == "failed" and words in scan.model(name)["reason"]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_stopping_a_scan_leaves_no_process(repo, stop):
+    repo.write("model.py", NET.replace("super().__init__()", "while True: pass"))
+    process = subprocess.Popen(
+        [sys.executable, "-m", "normaudit", "scan", "model.py"],
+        cwd=repo.root,
+        env=repo.environment,
+        stderr=subprocess.PIPE,
+    )
+    while not (workers := psutil.Process(process.pid).children()):
+        time.sleep(0.1)
+    time.sleep(1)
+    process.send_signal(stop)
+    assert process.wait(30) not in (0, 1) and b"Traceback" not in process.stderr.read()
+    _, alive = psutil.wait_procs(workers, 5)
+    assert not [worker for worker in alive if worker.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_spawned_workers_give_the_same_result(repo):
+    repo.write("model.py", SMALL_BATCH)
+    assert (
+        repo.scan("model.py", "--no-cache", NORMAUDIT_START_METHOD="spawn").document == repo.scan("model.py").document
+    )
+    assert repo.run("fix", "model.py", NORMAUDIT_START_METHOD="spawn").returncode == 0
+
+
+@pytest.fixture
+def two_files(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_bytes(b"old")
+    files = [str(tmp_path / name) for name in "ab"]
+    return dict.fromkeys(files, b"old"), dict.fromkeys(files, b"new")
+
+
+@pytest.mark.parametrize(("step", "successes"), [("fsync", 3), ("replace", 1)])
+def test_a_failed_write_changes_nothing(tmp_path, two_files, monkeypatch, step, successes):
+    real, calls = getattr(writing.os, step), []
+
+    def failing(*arguments):
+        calls.append(arguments)
+        if len(calls) == successes + 1:
+            raise OSError(28, "No space left on device")
+        return real(*arguments)
+
+    monkeypatch.setattr(writing.os, step, failing)
+    with pytest.raises(AuditError, match="nothing was written"):
+        writing.write_all(*two_files)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old", b"old"]
+
+
+def test_a_file_changed_since_the_scan_is_not_overwritten(tmp_path, two_files):
+    (tmp_path / "b").write_bytes(b"mine")
+    with pytest.raises(AuditError, match="changed since"):
+        writing.write_all(*two_files)
+    assert sorted(path.read_bytes() for path in tmp_path.iterdir()) == [b"mine", b"old"]
