@@ -218,7 +218,8 @@ def report(results):
     worse = [c for c, r in fixed.items() if r["fixed"] < r["accuracy"] - 0.02]
     declined = [c for c, r in results.items() if r["rules"] and c not in fixed]
     print(
-        f"fixed {len(fixed)}, declined {len(declined)}; median share of the gap recovered {statistics.median(gaps.values()):.0%}"
+        f"fixed {len(fixed)}, declined {len(declined)}; median share of the gap "
+        f"recovered {statistics.median(gaps.values()):.0%}"
     )
     print(f"more than 2 points worse after the fix: {len(worse)}")
     for config in worse:

@@ -25,7 +25,10 @@ def in_parallel(function, items, workers=None):
 
 def machine():
     gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
-    return f"{os.cpu_count()} cores ({platform.machine()}){gpu}, Python {platform.python_version()}, torch {torch.__version__}"
+    return (
+        f"{os.cpu_count()} cores ({platform.machine()}){gpu}, Python "
+        f"{platform.python_version()}, torch {torch.__version__}"
+    )
 
 
 def table(header, rows):

@@ -96,7 +96,8 @@ def profiles(device):
     table(["Model", "Bare forward", "Profile", "With gradients, against forward and backward"], rows)
     x = torch.randn(8, 3, 224, 224, device=device)
     print(
-        f"worst error of a moment: {worst_error(resnet, x, device):.2%} in train mode, {worst_error(resnet.eval(), x, device):.2%} in eval mode"
+        f"worst error of a moment: {worst_error(resnet, x, device):.2%} in train mode, "
+        f"{worst_error(resnet.eval(), x, device):.2%} in eval mode"
     )
     if device == "cpu":
         peaks = [

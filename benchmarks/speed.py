@@ -29,7 +29,8 @@ from torch import nn
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body = nn.Sequential(nn.Conv2d(3, {0}, 3, 2), nn.BatchNorm2d({0}), nn.ReLU(), nn.Conv2d({0}, 32, 3, 2), nn.ReLU())
+        self.body = nn.Sequential(nn.Conv2d(3, {0}, 3, 2), nn.BatchNorm2d({0}), nn.ReLU())
+        self.body.extend([nn.Conv2d({0}, 32, 3, 2), nn.ReLU()])
         self.head = nn.Linear(32, 10)
 
     def forward(self, x):
@@ -39,9 +40,15 @@ FILES = {
     "small": SMALL.format(16),
     "resnet": "import torchvision\n\ndef Net():\n    model = torchvision.models.resnet50()\n    return model\n",
     "vit": "import torchvision\n\ndef Net():\n    return torchvision.models.vit_l_16()\n",
-    "llama": "from transformers import LlamaConfig, LlamaForCausalLM\n\ndef Net():\n    return LlamaForCausalLM(LlamaConfig())\n",
+    "llama": (
+        "from transformers import LlamaConfig, LlamaForCausalLM\n\ndef Net():\n"
+        "    return LlamaForCausalLM(LlamaConfig())\n"
+    ),
 }
-PEAK = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], capture_output=True); print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+PEAK = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], capture_output=True); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
 
 
 def process(folder, *arguments):
@@ -70,7 +77,7 @@ def whole_processes(root):
         return process(
             root / name,
             "-c",
-            f"import model, torch\nwith torch.device('meta'): model.Net()" if meta else "import model; model.Net()",
+            "import model, torch\nwith torch.device('meta'): model.Net()" if meta else "import model; model.Net()",
         )
 
     def scan(name, *more):

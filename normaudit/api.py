@@ -31,7 +31,7 @@ Weights = str | os.PathLike[str] | None
 
 def _subject(model: nn.Module, inputs: Any, weights: Weights, trained: bool = False, **options: Any) -> Subject:
     with seeded():
-        subject = live_subject(model, inputs, Options(weights=weights and os.fspath(weights), **options))
+        subject = live_subject(model, inputs, Options(weights=os.fspath(weights) if weights else None, **options))
     return replace(subject, setup=replace(subject.setup, weights=Fact(True, "trained"))) if trained else subject
 
 
@@ -95,7 +95,7 @@ def fix(
     timing: bool = True,
     trial: bool = False,
 ) -> FixResult:
-    """Rewrites a copy of a model and checks it. `auto` repairs what a scan finds; the others convert every BatchNorm."""
+    """Rewrites a copy and checks it. `auto` repairs what a scan finds; the others convert every BatchNorm."""
     if to not in TARGETS:
         raise AuditError(unknown_name("conversion", to, TARGETS))
     subject = _subject(

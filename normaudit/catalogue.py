@@ -33,7 +33,9 @@ RULES = (
 UNKNOWN_BATCH_SIZE = "unknown-batch-size"
 STALE_SUPPRESSION = "stale-suppression"
 NOTICES = {
-    UNKNOWN_BATCH_SIZE: "The model has BatchNorm and its batch size is unknown, so bn-small-batch could not be checked.",
+    UNKNOWN_BATCH_SIZE: (
+        "The model has BatchNorm and its batch size is unknown, so bn-small-batch could not be checked."
+    ),
     STALE_SUPPRESSION: "A `# normaudit: ignore[...]` comment no longer suppresses anything.",
 }
 

@@ -78,7 +78,7 @@ class Profile:
 
         names = [f.name for f in fields(Row)]
         frame = pandas.DataFrame([[getattr(row, name) for name in names] for row in self.rows], columns=names)
-        return frame.assign(source=[row.source and str(row.source) for row in self.rows])
+        return frame.assign(source=frame["source"].map(str, na_action="ignore"))
 
     def _repr_html_(self) -> str:
         table = self.to_frame().drop(columns=["histogram", "low", "high"]).to_html(max_rows=60)
@@ -89,9 +89,11 @@ def align(before: Profile, after: Profile) -> list[tuple[Row | None, Row | None]
     """Pairs the calls of two models by module and kind, or by kind alone if they share few names."""
     shared = {row.module for row in before.rows} & {row.module for row in after.rows}
     by_name = 2 * len(shared) > len({row.module for row in before.rows})
-    keys = [[(row.module if by_name else "", row.kind) for row in profile.rows] for profile in (before, after)]
+    old, new = [[(row.module if by_name else "", row.kind) for row in profile.rows] for profile in (before, after)]
     pairs: list[tuple[Row | None, Row | None]] = []
-    for _, start, stop, other_start, other_stop in difflib.SequenceMatcher(None, *keys, autojunk=False).get_opcodes():
+    for _, start, stop, other_start, other_stop in difflib.SequenceMatcher(
+        None, old, new, autojunk=False
+    ).get_opcodes():
         left, right = before.rows[start:stop], after.rows[other_start:other_stop]
         pairs += zip((*left, *[None] * (len(right) - len(left))), (*right, *[None] * (len(left) - len(right))))
     return pairs

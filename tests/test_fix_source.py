@@ -112,13 +112,14 @@ def test_a_bias_that_its_line_shares_and_a_suppressed_finding_stay(repo):
         "model.py",
         """
         def layer(normalize):
-            return [nn.Linear(8, 8), nn.BatchNorm1d(8, momentum=0.9) if normalize else nn.Tanh()]  # normaudit: ignore[norm-train-eval-gap]
+            # normaudit: ignore[norm-train-eval-gap]
+            return [nn.Linear(8, 8), nn.BatchNorm1d(8, momentum=0.9) if normalize else nn.Tanh()]
 
         def net():
             return nn.Sequential(*layer(True), *layer(False))
         """,
     )
-    document = fix(repo, "model.py")
+    document = fix(repo, "model.py", status=1)
     assert not document["diff"] and [d["rule"] for d in document["models"][0]["declined"]] == ["redundant-bias"]
 
 
@@ -150,7 +151,8 @@ def test_normalizer_free_and_recurrent_source(repo):
     assert not repo.scan("unet.py").findings and repo.python("unet.py", "--epochs", "1").returncode == 0
     repo.write(
         "rnn.py",
-        "class Net(nn.Module):\n    def __init__(self):\n        super().__init__()\n        self.rnn = nn.GRU(4, 8)\n\n    def forward(self, x):\n        return self.rnn(x)[0]\n",
+        "class Net(nn.Module):\n    def __init__(self):\n        super().__init__()\n"
+        "        self.rnn = nn.GRU(4, 8)\n\n    def forward(self, x):\n        return self.rnn(x)[0]\n",
     )
     assert "+        self.rnn = LayerNormGRU(4, 8)" in fix(repo, "rnn.py", "--to", "ln")["diff"]
 

@@ -62,7 +62,10 @@ def test_selection_severity_thresholds_and_excludes(repo):
 
 def test_settings_as_people_type_them(tmp_path):
     (tmp_path / "model.py").touch()
-    text = '[tool.normaudit]\r\nbatch_size = 4\r\nignore = "dead-relu, redundant-bias"\r\n[tool.normaudit.models."model.py:Net"]\r\ninputs = "3x8x8"\r\n'
+    text = (
+        '[tool.normaudit]\r\nbatch_size = 4\r\nignore = "dead-relu, redundant-bias"\r\n'
+        '[tool.normaudit.models."model.py:Net"]\r\ninputs = "3x8x8"\r\n'
+    )
     (tmp_path / "normaudit.toml").write_bytes(text.encode("utf-8-sig"))
     (tmp_path / "sub").mkdir()
     (tmp_path / "sub/pyproject.toml").write_text("[project]\n")
@@ -113,7 +116,10 @@ def test_suppressions(tmp_path):
 
 
 def test_a_stored_baseline_of_schema_1_still_matches(tmp_path):
-    stored = '{"schema": 1, "findings": [{"fingerprint": "f6f7094c39143abb7866f64b9f7cf719", "rule": "dead-relu", "model": "Net", "file": "model.py"}]}'
+    stored = (
+        '{"schema": 1, "findings": [{"fingerprint": "f6f7094c39143abb7866f64b9f7cf719", "rule": '
+        '"dead-relu", "model": "Net", "file": "model.py"}]}'
+    )
     (tmp_path / "baseline.json").write_text(stored)
     findings = tuple(
         Finding("dead-relu", "error", "", "", Location(str(tmp_path / "model.py"), line), ("fc",), model="Net")

@@ -13,7 +13,10 @@ from normaudit import nn as layers
 
 
 def test_importing_the_layers_loads_nothing_else_of_ours():
-    code = "import sys, normaudit.nn; print(*(m for m in sys.modules if m.startswith(('normaudit.', 'typer', 'pandas', 'rich'))))"
+    code = (
+        "import sys, normaudit.nn; print(*(m for m in sys.modules if "
+        "m.startswith(('normaudit.', 'typer', 'pandas', 'rich'))))"
+    )
     assert all(
         name.startswith("normaudit.nn")
         for name in subprocess.check_output([sys.executable, "-c", code], text=True).split()

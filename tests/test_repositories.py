@@ -109,7 +109,8 @@ def test_hydra_and_lightning(project):
     project.write("task.py", LIGHTNING)
     project.write(
         "conf/main.yaml",
-        "defaults:\n  - net: small\n  - _self_\ndata: {_target_: task.Data, size: 16}\ntrainer: {_target_: lightning.Trainer, devices: 4}\n",
+        "defaults:\n  - net: small\n  - _self_\ndata: {_target_: task.Data, size: 16}\n"
+        "trainer: {_target_: lightning.Trainer, devices: 4}\n",
     )
     project.write("conf/net/small.yaml", "_target_: models.Net\nwidth: 8\n")
     project.write(
@@ -136,7 +137,8 @@ def test_lightning_cli(project):
     project.write("task.py", LIGHTNING)
     project.write(
         "config.yaml",
-        "model:\n  class_path: task.Task\n  init_args: {net: {class_path: models.Net}}\ndata: {class_path: task.Data, init_args: {size: 2}}\n",
+        "model:\n  class_path: task.Task\n  init_args: {net: {class_path: models.Net}}\n"
+        "data: {class_path: task.Data, init_args: {size: 2}}\n",
     )
     project.write(
         "train.py", "from lightning.pytorch.cli import LightningCLI\n\nif __name__ == '__main__':\n    LightningCLI()\n"
@@ -280,7 +282,7 @@ def test_hugging_face_trainer_and_module_targets(repo):
         """
         from transformers import AutoModelForSequenceClassification, Trainer, TrainingArguments
 
-        model = AutoModelForSequenceClassification.from_pretrained("nobody/tiny-bert", num_hidden_layers=1, vocab_size=99)
+        model = AutoModelForSequenceClassification.from_pretrained("nobody/bert", num_hidden_layers=1, vocab_size=99)
         Trainer(model, TrainingArguments("out", per_device_train_batch_size=12)).train()
         """,
     )
@@ -313,3 +315,38 @@ def test_a_model_that_cannot_run_is_partial(repo):
     model = scan.model("Net")
     assert (scan.status, model["status"], scan.alarms()) == (2, "partial", {"bn-small-batch"})
     assert "custom_kernels" in model["reason"] and "dead-relu" in model["skipped_rules"]
+
+
+def test_an_agent_that_acts_in_train_mode_and_a_time_first_loop(repo):
+    repo.write(
+        "agent.py",
+        """
+        policy = nn.Sequential(nn.Linear(4, 32, bias=False), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 2))
+        optimizer = torch.optim.Adam(policy.parameters())
+        for step in range(1000):
+            action = policy(torch.randn(1, 4)).argmax()
+            policy(torch.randn(64, 4)).square().mean().backward()
+        """,
+    )
+    repo.write(
+        "steps.py",
+        """
+        class Steps(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.cell, self.norm = nn.GRUCell(4, 16), nn.BatchNorm1d(16)
+
+            def forward(self, sequence):
+                state = None
+                for step in sequence:
+                    state = self.cell(step, state)
+                return self.norm(state)
+
+        model = Steps()
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.randn(5, 64, 4)).square().mean().backward()
+        """,
+    )
+    scan = repo.scan(".")
+    assert (scan.setup("policy", "batch_size"), scan.alarms("policy")) == (64, {"bn-single-value"})
+    assert (scan.setup("Steps", "batch_size"), scan.alarms("Steps")) == (64, set())

@@ -60,7 +60,8 @@ class Arguments:
                 bound.arguments[open_ended] = {**bound.arguments.get(open_ended, {}), name: value}
             else:
                 raise AuditError(
-                    f"--arg {name}: it takes only {', '.join(p for p in signature.parameters if p != 'self') or 'no arguments'}"
+                    f"--arg {name}: it takes only "
+                    f"{', '.join(p for p in signature.parameters if p != 'self') or 'no arguments'}"
                 )
         return bound.args, bound.kwargs, assumed
 

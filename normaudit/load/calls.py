@@ -229,13 +229,8 @@ def _is_model_call(module: Any, method: str, args: tuple[Any, ...], kwargs: dict
 
 def is_model(module: nn.Module) -> bool:
     composite = bool(module._modules) or not type(module).__module__.startswith("torch.")
-    return (
-        composite
-        and any(nn.parameter.is_lazy(p) or p.ndim > 1 for p in module.parameters())
-        or (
-            bool(module._modules)
-            and any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in module.modules())
-        )
+    return (composite and any(nn.parameter.is_lazy(p) or p.ndim > 1 for p in module.parameters())) or (
+        bool(module._modules) and any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in module.modules())
     )
 
 

@@ -116,7 +116,7 @@ def _pretend_to_write(allowed: Callable[[Any], bool]) -> None:
     def or_made(test: Callable[[Any], bool]) -> Any:
         return lambda path: test(path) or (not isinstance(path, int) and os.path.abspath(path) in made)
 
-    builtins.open = io.open = open_  # type: ignore[assignment]
+    builtins.open = io.open = open_
     os.mkdir, os.path.isdir, os.path.exists = mkdir, or_made(is_folder), or_made(exists)
 
 

@@ -132,7 +132,10 @@ class Cluster:
             "all_gather": all_gather,
             "all_gather_into_tensor": into_tensor,
         }
-        quiet = "barrier broadcast all_reduce reduce destroy_process_group new_group broadcast_object_list all_gather_object"
+        quiet = (
+            "barrier broadcast all_reduce reduce destroy_process_group new_group "
+            "broadcast_object_list all_gather_object"
+        )
         for name, fake in (fakes | dict.fromkeys(quiet.split(), returning(None))).items():
             for_users(dist, name, fake)
         for_users(differentiable, "all_gather", lambda tensor, *args, **kwargs: (tensor,) * self.count)

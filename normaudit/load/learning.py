@@ -66,15 +66,10 @@ class Evidence:
     @staticmethod
     def _is_other_data(first: Seen, second: Seen) -> bool:
         assert first.example and second.example
-        generated = any(op.from_input for op in (*first.inputs, *second.inputs))
-        same_form = first.example.calls[0].method == second.example.calls[0].method and first.rows == second.rows
-        return (
-            same_form
-            and not generated
-            and first.location != second.location
-            or (same_form and not generated and first.inputs != second.inputs and first.loader is second.loader)
-            and not first.example.guessed
-        )
+        if first.example.guessed or any(op.from_input for op in (*first.inputs, *second.inputs)):
+            return False  # a generator's output is meant to approach the real data
+        same_form = (first.example.calls[0].method, first.rows) == (second.example.calls[0].method, second.rows)
+        return same_form and first.inputs != second.inputs
 
     def step_for(self, model: nn.Module) -> Step:
         calls = [seen for seen in self.calls_of(model) if seen.learns]
@@ -90,13 +85,15 @@ class Evidence:
             any(descends(source, output) for source in later.inputs for output in earlier.outputs)
             for earlier, later in zip(own, own[1:3])
         )
+        in_train_mode = (s for s in self.calls if s.module is model and all(mode for _, mode in s.modes))
+        single_at = next((seen.location for seen in in_train_mode if seen.rows == 1 and self.stepped), None)
         shapes = [p.shape for p in model.parameters()]
         passes = sum(
             seen.learns == (seen.module is model) and [p.shape for p in seen.module.parameters()] == shapes
             for seen in self.calls
         )
         return Step(
-            uses, self._negatives(model, calls), max(passes, 1), fed_back, observed=bool(calls) and self.stepped
+            uses, self._negatives(model, calls), max(passes, 1), fed_back, bool(calls) and self.stepped, single_at
         )
 
     def _negatives(self, model: nn.Module, calls: list[Seen]) -> Negatives | None:
@@ -110,7 +107,8 @@ class Evidence:
 
     def setup_for(self, model: nn.Module, step: Step) -> Setup:
         calls = self.calls_of(model)
-        training = next((seen for seen in calls if seen.learns), None)
+        # An agent may act on one sample with gradients on, before it trains on a batch.
+        training = min((seen for seen in calls if seen.learns), key=lambda seen: seen.rows == 1, default=None)
         parts = set(model.modules())
         wrapping = next(
             (w for w in self.cluster.wrappings if w.module in parts or model in set(w.module.modules())), None

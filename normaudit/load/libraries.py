@@ -184,7 +184,7 @@ class Libraries(importlib.abc.MetaPathFinder):
         from hydra.core.hydra_config import HydraConfig
         from omegaconf import OmegaConf, open_dict
 
-        def variable(name: str, default: Any = str(Path.cwd())) -> Any:
+        def variable(name: str, default: Any = os.curdir) -> Any:
             return os.environ.get(name, default)  # those without a default are nearly always folders
 
         OmegaConf.register_new_resolver("oc.env", variable, replace=True)
@@ -193,7 +193,7 @@ class Libraries(importlib.abc.MetaPathFinder):
             steering = self._steering(hydra, folder, name, given)
             config = hydra.compose(name, steering + given, return_hydra_config=True)
         self.flags.assumed.update(
-            choice.lstrip("+").split("=", 1) for choice in steering if not choice.startswith("hydra/")
+            choice.lstrip("+").partition("=")[::2] for choice in steering if not choice.startswith("hydra/")
         )
         config.hydra.runtime.output_dir, config.hydra.job.num, config.hydra.job.id = str(Path.cwd()), 0, "0"
         HydraConfig.instance().set_config(config)

@@ -26,7 +26,7 @@ class Withheld(OrderedDict[str, Any]):
     def __missing__(self, key: str) -> Any:
         return Withheld() if any(word in key for word in ("state", "model", "net", "weights")) else Unknown(key)
 
-    def pop(self, key: Any, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, key: Any, *default: Any) -> Any:
         return super().pop(key, None)
 
     def __delitem__(self, key: Any) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import os
 import random
 import re
@@ -11,7 +12,7 @@ import sys
 import time
 import types
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -135,6 +136,18 @@ class Rehearsal:
         if script.suffix == ".ipynb":
             self.scope.update(get_ipython=Unknown("ipython"), display=returning(None))
         exec(self.runtime.compile(script), self.scope)
+        outline = self.project.outline(script)
+        if self.job.as_main and not self.runtime.steps and outline.trains and not outline.is_script:
+            self._call_entry_point()
+
+    def _call_entry_point(self) -> None:
+        """A file whose training is started from elsewhere, as by a console script."""
+        for name in ("main", "train", "run", "fit"):
+            function = self.scope.get(name)
+            if inspect.isfunction(function) and function.__code__.co_argcount == len(function.__defaults__ or ()):
+                with suppress(*self.runtime.errors):
+                    function()
+                return
 
     def _install(self) -> None:
         runtime, checkpoints = self.runtime, Checkpoints(lambda: not self.auditing, self.runtime.is_expected)
@@ -218,7 +231,7 @@ class Rehearsal:
                 raise
 
         def watch(kind: type, **kwargs: Any) -> None:
-            super(nn.Module, kind).__init_subclass__(**kwargs)  # type: ignore[arg-type]
+            super(nn.Module, kind).__init_subclass__(**kwargs)  # type: ignore[misc]
             definer = next(
                 (f for f in frames.walk(sys._getframe(1)) if f.f_code.co_name not in ("__new__", "__init_subclass__")),
                 None,
@@ -385,7 +398,7 @@ class Rehearsal:
 
     def _name_of(self, model: nn.Module) -> str:
         place = built_at(model)
-        if is_users_class(type(model)) or place is None or not frames.is_users(place.file):
+        if not type(model).__module__.startswith("torch.") or place is None or not frames.is_users(place.file):
             return type(model).__name__
         origin = origin_of(model)
         assigned = re.match(r"\s*(?:self\.)?(\w+)\s*=", self.project.outline(Path(place.file)).lines[place.line - 1])
@@ -462,9 +475,7 @@ class Rehearsal:
             setup,
             batch_size=setup.batch_size if setup.batch_size.value or step.observed else self.job.batch_size,
             inputs=Fact(example.describe(), called_at) if example and not example.guessed else Fact(),
-            stand_ins=Fact({key: _shown(value) for key, value in assumed.items()}, "assumed; --arg sets them")
-            if assumed
-            else Fact(),
+            stand_ins=Fact({key: _shown(value) for key, value in assumed.items()}, "assumed") if assumed else Fact(),
             sketched=Fact(True, "too large to write out; --full runs the real weights")
             if self.stage.sketching
             else Fact(),

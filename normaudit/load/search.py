@@ -223,7 +223,10 @@ class Search:
     def _neighbours(self, guess: Guess, trace: Trace, have: int, want: int) -> Iterator[Guess]:
         message = str(trace.error or "")
         failed = trace.failed_op
-        yield from self._restructured(guess, trace, message)
+        restructured = list(self._restructured(guess, trace, message))
+        yield from restructured
+        if restructured and _split_into_samples(trace):
+            return
         reached = set(upstream(failed)) if failed else set()
         ops = self._slot_ops(guess, trace)
         blamed = [slot for slot in guess if reached.intersection(ops[slot])] or list(guess)
@@ -305,8 +308,9 @@ def _sample_shape(layer: Any) -> tuple[int, ...] | None:
         return (layer.num_features, *[8] * (2 if isinstance(layer, nn.BatchNorm2d) else 3))
     if isinstance(layer, nn.Embedding):
         return ()
+    is_layer = not layer._modules or isinstance(layer, nn.RNNBase | nn.RNNCellBase)
     sizes = (vars(layer).get(name) for name in ("in_features", "input_size", "num_features"))
-    size = next((size for size in sizes if isinstance(size, int)), None) if not layer._modules else None
+    size = next((size for size in sizes if isinstance(size, int)), None) if is_layer else None
     return None if size is None else (int(size) or _STEPS,)
 
 

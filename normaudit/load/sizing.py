@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from normaudit.trace.example import Example
 from normaudit.trace.graph import Trace
-from normaudit.trace.queries import cost
+from normaudit.trace.queries import cost, descends, downstream
 from normaudit.trace.state import seeded
 from normaudit.trace.table import Kind
 
@@ -34,7 +35,20 @@ def time_first(trace: Trace) -> bool:
             )
         if isinstance(op.module, nn.MultiheadAttention) and op.weight and len(op.source.shape) == 3:
             return op.source.samples is not None and op.source.samples.dim == 0
-    return False
+    steps = [
+        op
+        for op in trace.of(Kind.MOVE)
+        if len(op.shape) == 2
+        and not op.samples
+        and len(op.source.shape) == 3
+        and op.source.samples
+        and op.source.samples.dim == 0
+    ]
+    if len(steps) < 2:
+        return False
+    # A loop written by hand: what it computes from the second slice also depends on the first.
+    later = itertools.islice((op for op in downstream(steps[1]) if op.kind in (Kind.ACTIVATION, Kind.RECURRENT)), 4)
+    return any(op.shape[0] == steps[0].shape[0] and len(op.shape) == 2 and descends(op, steps[0]) for op in later)
 
 
 def collapses(trace: Trace) -> bool:

@@ -142,7 +142,7 @@ def parts_used_by(model: nn.Module, method: str, depth: int = 3) -> set[str]:
     while hasattr(function, "__wrapped__"):
         function = function.__wrapped__  # type: ignore[union-attr]
     names = set(function.__code__.co_names) if hasattr(function, "__code__") else set()  # type: ignore[union-attr]
-    if names & {"backward", "manual_backward", "apply", "parameters"} and method != "forward":
+    if names & {"backward", "manual_backward", "apply"} and method != "forward":
         return set()
     used = {name for name, child in model.named_children() if name in names and any(True for _ in child.parameters())}
     for name in names - {method} if depth else ():

@@ -119,7 +119,7 @@ class _Trainer:
 
 class LightningTrainer(_Trainer):
     def __init__(self, *args: Any, **settings: Any) -> None:
-        asked = settings.get("devices", settings.get("gpus"))
+        asked: Any = settings.get("devices", settings.get("gpus"))
         count = len(asked) if hasattr(asked, "__len__") and not isinstance(asked, str | Unknown) else asked
         parallel = any(
             word in str(settings.get(key, "")).lower()
@@ -182,7 +182,7 @@ def lightning_cli(model_class: Any = None, datamodule_class: Any = None, *args: 
 
     flags = _Trainer.flags
     given = [word.rpartition("=")[2] for word in flags.given if word.endswith((".yaml", ".yml"))]
-    file = next(iter((*given, *flags.steering.configs)), flags.steering.any_config)
+    file: Any = next(iter((*given, *flags.steering.configs)), flags.steering.any_config)
     config = yaml.safe_load(Path(file).read_bytes()) if file else {}
     if file and not given:
         flags.assumed["--config"] = relative_path(file)

@@ -7,7 +7,7 @@ import operator
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import nn
 
@@ -110,7 +110,7 @@ class Unknown(int):
 
     upper = strip = __enter__ = __next__ = __neg__ = lower
 
-    def __exit__(self, *error: Any) -> bool:
+    def __exit__(self, *error: Any) -> Literal[False]:
         return False
 
     __contains__ = __instancecheck__ = __subclasscheck__ = __bool__ = __exit__
@@ -211,10 +211,10 @@ class Several(int):
         return super().__new__(cls, 1)
 
     def __gt__(self, other: Any) -> bool:
-        return bool(other < 2)
+        return bool(other < 8)
 
     def __ge__(self, other: Any) -> bool:
-        return bool(other <= 2)
+        return bool(other <= 8)
 
     def __lt__(self, other: Any) -> bool:
         return not self >= other

@@ -24,7 +24,7 @@ class AdaptiveGradientClipping:
     ) -> None:
         self.optimizer, self.clipping, self.eps = optimizer, clipping, eps
         self._excluded = list(exclude or ())
-        layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.modules.conv._ConvNd)]
+        layers: list[Any] = [m for m in model.modules() if isinstance(m, nn.Linear | nn.modules.conv._ConvNd)]
         self._transposed = {m.weight: m.groups for m in layers if isinstance(m, nn.modules.conv._ConvTransposeNd)}
         self._last: list[nn.Module] = layers[-1:] if exclude is None else []
         last = self._last  # the hook must not hold the optimizer, which a copy of the model would drag along

@@ -31,7 +31,8 @@ class Stuck:
 def stuck_weights(model: nn.Module, example: Example, unit_dims: dict[str, int | None]) -> dict[str, Stuck]:
     """Trains briefly, for as long as each step frees another weight. Zero layers can wait for those after them."""
     parameters = dict(model.named_parameters())
-    waiting, learnt = dict(unit_dims), set()
+    waiting = dict(unit_dims)
+    learnt: set[str] = set()
     with preserved(model):
         for step in range(1, _MAX_STEPS + 1):
             grads = gradients(model, example)

@@ -115,7 +115,7 @@ def _block_row(block: Block, stats: dict[Op, Stats]) -> BlockRow | None:
         end.kind is Kind.SCALE
         and is_affine(end)
         and all(
-            o.numel == 1 or len(o.shape) == len(end.shape) > 1 and o.numel == end.shape[0]
+            o.numel == 1 or (len(o.shape) == len(end.shape) > 1 and o.numel == end.shape[0])
             for o in end.inputs
             if not o.from_input
         )

@@ -29,12 +29,14 @@ class Leak:
 def pooling_norms(trace: Trace) -> list[Op]:
     """The norms whose statistics span more than the features of one position."""
     norms = [op for op in trace.of(Kind.NORM) if uses_own_statistics(op)]
-    norms += [op for op in trace.of(Kind.REDUCE) if op.item == 0 and handwritten_statistic(op)]
+    norms += [op for op in trace.of(Kind.REDUCE) if handwritten_statistic(op)]
 
     def per_position(op: Op) -> bool:
         features = op.source.channels.dim if op.source.channels else len(op.source.shape) - 1
         return pooled_dims(op) == [features] and (
-            bool(op.source.channels) or len(op.source.shape) > 3 or op.kind is Kind.NORM and op.name != "instance_norm"
+            bool(op.source.channels)
+            or len(op.source.shape) > 3
+            or (op.kind is Kind.NORM and op.name != "instance_norm")
         )
 
     return [op for op in norms if len(op.source.shape) > 1 and not per_position(op)]

@@ -16,7 +16,7 @@ from normaudit.findings import AuditError, relative_path
 
 def unified_diff(originals: Mapping[str, bytes], edited: Mapping[str, bytes]) -> bytes:
     """In the files' own bytes, as `git apply` needs it."""
-    lines = []
+    lines: list[bytes] = []
     for file in sorted(edited):
         name = os.fsencode(relative_path(file)) + b"\t" * (" " in relative_path(file))
         before, after = (list(_lines(version[file])) for version in (originals, edited))

@@ -171,7 +171,8 @@ def to_markdown(report: Report, root: Path) -> str:
         return re.sub(r"[\\`*_\[\]<>|&~#!@$:]", lambda match: f"&#{ord(match[0])};", plain(text))
 
     rows = [
-        f"| {finding.severity} | `{finding.rule}` | {cell(':'.join(map(str, _in_repository(finding.location, root))))} | {cell(text)} |\n"
+        f"| {finding.severity} | `{finding.rule}` | "
+        f"{cell(':'.join(map(str, _in_repository(finding.location, root))))} | {cell(text)} |\n"
         for finding, text, _ in _entries(report, root)
     ]
     table = "\n| Severity | Rule | Where | Finding |\n|---|---|---|---|\n" + "".join(rows) if rows else ""

@@ -22,7 +22,10 @@ _TABLE_ROWS = 10
 def trial_verdict(before: Trial, after: Trial) -> str:
     if before.accuracy is not None and after.accuracy is not None and after.on_data:
         points = 100 * (after.accuracy - before.accuracy)
-        return f"eval accuracy {before.accuracy:.1%} before, {after.accuracy:.1%} after: {abs(points):.1f} points {'better' if points >= 0 else 'WORSE'}"
+        return (
+            f"eval accuracy {before.accuracy:.1%} before, {after.accuracy:.1%} after: {abs(points):.1f} "
+            f"points {'better' if points >= 0 else 'WORSE'}"
+        )
     verdict = "WORSE" if after.eval_loss > before.eval_loss else "no worse"
     return (
         f"eval loss {number(before.eval_loss) or 'none'} before, {number(after.eval_loss) or 'none'} after: {verdict}"
@@ -57,7 +60,8 @@ def _print_result(console: Console, result: FixResult) -> None:
         line(
             console,
             (
-                f"Trial: {len(after.losses)} Adam steps at batch {after.batch}, {'on the data' if after.on_data else 'overfitting one batch'}",
+                f"Trial: {len(after.losses)} Adam steps at batch {after.batch}, "
+                f"{'on the data' if after.on_data else 'overfitting one batch'}",
                 "bold",
             ),
         )

@@ -127,7 +127,9 @@ def print_report(console: Console, report: Report, verbose: bool = False) -> Non
         line(
             console,
             (
-                f"`normaudit explain {max(report.findings, key=lambda f: SEVERITIES.index(f.severity)).rule}` says more; `normaudit fix` proposes repairs.",
+                "`normaudit explain "
+                f"{max(report.findings, key=lambda f: SEVERITIES.index(f.severity)).rule}` says "
+                "more; `normaudit fix` proposes repairs.",
                 "dim",
             ),
         )

@@ -130,7 +130,10 @@ class Convert(Change):
         standardized = f"standardize the weights of {counts['gammas']} layers"
         if "scales" not in counts:
             return standardized
-        return f"{standardized}, replace {counts['scales']} BatchNorms by fixed scales, add SkipInit to {counts['branch_ends']} branches"
+        return (
+            f"{standardized}, replace {counts['scales']} BatchNorms by fixed scales, add "
+            f"SkipInit to {counts['branch_ends']} branches"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

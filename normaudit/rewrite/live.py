@@ -157,13 +157,15 @@ def _rewrite_forward(module: nn.Module, changes: list[SetArgument | SwapActivati
                 graphs.append(ShallowTracer().trace(module))
     except Exception as error:
         raise Unsafe(
-            f"torch.fx cannot trace {name}.forward ({type(error).__name__}); `normaudit fix` on the file can make this edit"
+            f"torch.fx cannot trace {name}.forward ({type(error).__name__}); "
+            "`normaudit fix` on the file can make this edit"
         ) from None
     graph = graphs[1]
     optional = any(node.op == "placeholder" and node.args for node in graph.nodes)
     if str(graphs[0]) != str(graph) or optional:
         raise Unsafe(
-            f"{name}.forward depends on the mode or on optional arguments; `normaudit fix` on the file can make this edit"
+            f"{name}.forward depends on the mode or on optional arguments; "
+            "`normaudit fix` on the file can make this edit"
         )
 
     nodes = defaultdict(list)

@@ -64,8 +64,7 @@ def reinitialize(examination: Examination, finding: Finding, ops: list[Op], stre
         if (
             layer.kind is not Kind.RECURRENT
             and any(weight.numel != layer.weight.numel for weight in weights[:1] if layer.weight)
-            or (layer.kind is not Kind.RECURRENT and len(weights) > 1)
-        ):
+        ) or (layer.kind is not Kind.RECURRENT and len(weights) > 1):
             raise Unsafe("the weight is computed from several parameters, as under weight normalization")
         activation = activation_after(layer) or (usual if finding.remedy.details.get("vanishes") else None)
         changes += [_change(weight, _suited(layer, weight, activation, strength), finding) for weight in weights]

@@ -46,8 +46,8 @@ def mildest(examination: Examination, finding: Finding, module: Any, calls: list
         if loaded_at(module) or has_learnt_statistics(module) or details.get("freeze"):
             return "frozen"
         pooled = (setup.batch_size.value or 0) * (setup.devices.value or 0) > examination.thresholds.small_batch
-        helped = (
-            finding.rule == "bn-contrastive" and not details["queue"] or (finding.rule == "bn-small-batch" and pooled)
+        helped = (finding.rule == "bn-contrastive" and not details["queue"]) or (
+            finding.rule == "bn-small-batch" and pooled
         )
         if helped and setup.parallel.value == "DistributedDataParallel" and not is_synchronised(module):
             return "sync"
@@ -148,8 +148,8 @@ def fused_functions(module: Any, call: Op) -> tuple[str, ...]:
 
 def _as_plain(twin: Any, values: torch.Tensor, fused: tuple[str, ...]) -> torch.Tensor:
     live = twin.training or twin.running_mean is None
-    statistics = (None, None) if live else (twin.running_mean, twin.running_var)
+    mean, variance = (None, None) if live else (twin.running_mean, twin.running_var)
     output = run_children(
-        twin, (), nn.functional.batch_norm(values, *statistics, twin.weight, twin.bias, live, 0.0, twin.eps)
+        twin, (), nn.functional.batch_norm(values, mean, variance, twin.weight, twin.bias, live, 0.0, twin.eps)
     )
     return nn.Sequential(*(getattr(nn, name)() for name in fused))(output)

@@ -289,11 +289,13 @@ class Planner:
                 "Train from scratch: the old weights do not carry over to a Normalizer-Free network.",
                 "Add clipping after you build the optimizer: normaudit.nn.AdaptiveGradientClipping(optimizer, model, "
                 f'exclude=[model.get_submodule("{head}")]).',
-                "BatchNorm's noise also regularized the model, so expect to need more dropout, stochastic depth or augmentation.",
+                "BatchNorm's noise also regularized the model, so expect to need more "
+                "dropout, stochastic depth or augmentation.",
             ]
         elif kinds - {"frozen", "sync"} or any(isinstance(change, NormalizeRecurrent) for change in changes):
             notes.append(
-                "This needs retraining: weights learnt with the old layers do not suit the new ones, and old checkpoints "
+                "This needs retraining: weights learnt with the old layers do not "
+                "suit the new ones, and old checkpoints "
                 "no longer load strictly. A swap can cost accuracy, which --trial measures."
             )
         frozen = [

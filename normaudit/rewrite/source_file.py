@@ -102,7 +102,8 @@ class SourceFile:
     def splice(self, span: tuple[int, int], text: str) -> None:
         if self.edits.setdefault(span, text) != text:
             raise Unsafe(
-                f"the layers built at {self.path.name}:{self.text.count(self.newline, 0, span[0]) + 1} need different changes"
+                "the layers built at "
+                f"{self.path.name}:{self.text.count(self.newline, 0, span[0]) + 1} need different changes"
             )
 
     def replace(self, node: ast.AST, text: str) -> None:
@@ -151,7 +152,7 @@ class SourceFile:
 
     @cached_property
     def _last_import(self) -> ast.stmt | None:
-        leading = []
+        leading: list[ast.stmt] = []
         for node in self.tree.body:
             if isinstance(node, ast.ClassDef | Function) and leading:
                 break
@@ -170,7 +171,7 @@ class SourceFile:
         """How this file refers to `module.name`, adding an import if it cannot."""
         for node in self.tree.body:
             for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-                dotted = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name  # type: ignore[attr-defined]
+                dotted = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
                 if dotted == f"{module}.{name}":
                     return alias.asname or alias.name
         if module == "torch" and any(

@@ -72,10 +72,8 @@ def _new_call(file: SourceFile, call: ast.Call, changes: list[SwapNorm]) -> str:
         change = next((one for one in changes if one.to in ("gn", "channel_ln")), change)
     was_grouped = change.old == "GroupNorm"
     width = file.argument(call, "num_channels" if was_grouped else "num_features", int(was_grouped))
-    if (
-        width is None
-        or any(keyword.arg is None for keyword in call.keywords)
-        and not _TORCH_NORM.search(last_name(call))
+    if width is None or (
+        any(keyword.arg is None for keyword in call.keywords) and not _TORCH_NORM.search(last_name(call))
     ):
         raise Unsafe(f"the width of the norm at {file.path.name}:{call.lineno} is not among its arguments")
     if change.to == "sync" and not change.resets_eps:
@@ -166,7 +164,8 @@ def _convert_afterwards(source: ModelSource, later: list[SwapNorm], swaps: list[
             raise Unsafe("it is built inside a library, or on a line that other layers or models share")
         if change.pretrained_at and change.to != "sync" and not change.loaded_while_built:
             raise Unsafe(
-                f"{change.pretrained_at.location} loads a checkpoint that holds BatchNorm's statistics; use --to frozen, or convert it with --weights"
+                f"{change.pretrained_at.location} loads a checkpoint that holds BatchNorm's statistics; "
+                "use --to frozen, or convert it with --weights"
             )
         groups[
             "ln" if change.to == "channel_ln" else change.to, change.groups, change.rank * (change.to == "in")
@@ -205,7 +204,8 @@ def _freeze(source: ModelSource, frozen: list[SwapNorm], swaps: list[SwapNorm]) 
     modules = parts[0] if len(parts) == 1 else f"({', '.join('*' + part for part in parts)})"
     method = (
         f"\ndef train(self, mode=True):\n    super().train(mode)\n    for module in {modules}:\n"
-        "        if isinstance(module, nn.modules.batchnorm._BatchNorm):\n            module.eval()  # keep the stored statistics\n    return self"
+        "        if isinstance(module, nn.modules.batchnorm._BatchNorm):\n"
+        "            module.eval()  # keep the stored statistics\n    return self"
     )
     file.insert_after(start.body[-1], f"{start.args.args[0].arg}.train()")
     file.insert_after(start, file.with_nn(method))

@@ -67,7 +67,8 @@ class ModelSource:
     def check_unshared(self, file: SourceFile, node: ast.AST) -> None:
         if others := self.others_using(file.path, file.definition_around(node)):
             raise Unsafe(
-                f"{', '.join(others[:3])} also use{'s' * (len(others) == 1)} {file.path.name}:{getattr(node, 'lineno', 1)}; fix them together"
+                f"{', '.join(others[:3])} also use{'s' * (len(others) == 1)} "
+                f"{file.path.name}:{getattr(node, 'lineno', 1)}; fix them together"
             )
 
     def built_with(self, path: str) -> list[str]:

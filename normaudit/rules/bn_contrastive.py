@@ -30,7 +30,10 @@ def check(examination: Examination) -> Iterator[Hit]:
         if not (setup.several_devices or unstated) or (negatives and negatives.shuffled):
             return
         norms = [op for op in norms if not is_synchronised(op.module)]
-        cause = f"each of {setup.devices.value or 'several'} devices normalizes its own samples, and positives share a device"
+        cause = (
+            f"each of {setup.devices.value or 'several'} devices normalizes its own "
+            "samples, and positives share a device"
+        )
         advice = "convert to SyncBatchNorm, or use GroupNorm or LayerNorm" + (
             "" if setup.devices.value else " (with one device, pass --devices 1)"
         )

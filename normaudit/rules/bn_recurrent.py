@@ -51,8 +51,8 @@ def _is_recurrence(calls: list[Op]) -> bool:
     if len(calls) < 4:
         return False
     # The input term of each step: it does not come from the previous step, but joins the state that does.
-    joins = [next((op for op in downstream(call, is_weightless) if len(op.sources) > 1), None) for call in calls[-3:]]
-    return all(a and b and a is not b and descends(b, a) for a, b in zip(joins, joins[1:])) and any(
-        op.weight and descends(joins[2], op)
-        for op in downstream(joins[1], lambda o: o.index < joins[2].index)  # type: ignore[arg-type,union-attr]
-    )
+    joins = (next((op for op in downstream(call, is_weightless) if len(op.sources) > 1), None) for call in calls[-2:])
+    first, second = joins
+    if first is None or second is None or first is second:
+        return False
+    return any(op.weight and descends(second, op) for op in downstream(first, lambda op: op.index < second.index))

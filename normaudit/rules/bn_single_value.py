@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from normaudit.findings import Severity
 from normaudit.probe.examination import Examination
 from normaudit.rules.batch_statistics import positions, samples_seen
 from normaudit.rules.hit import Hit, lines_of
@@ -33,13 +34,36 @@ def check(examination: Examination) -> Iterator[Hit]:
                 related,
                 "replace_norm",
             )
+        elif acting := examination.subject.step.single_at:
+            cause = (
+                "the script calls the model on one sample in train mode, so this "
+                f"BatchNorm sees one value per channel {_CRASH}"
+            )
+            yield Hit(
+                "error",
+                place,
+                [op],
+                cause,
+                "call eval() first, or use LayerNorm",
+                {"batch_size": 1},
+                [acting],
+                "replace_norm",
+            )
         elif setup.drop_last.value is False and (size is None or size % batch == 1):
             if size:
-                cause = f"{size} samples in batches of {batch} leave a last batch of 1, so this BatchNorm sees one value per channel {_CRASH}"
+                cause = (
+                    f"{size} samples in batches of {batch} leave a last batch of 1, so this "
+                    f"BatchNorm sees one value per channel {_CRASH}"
+                )
             else:
-                cause = f"this BatchNorm has one value per sample and the loader keeps its last batch; for 1 data set size in {batch} that holds one sample, {_CRASH}"
-            severity = "error" if size else "warning" if batch <= examination.thresholds.small_batch else "note"
+                cause = (
+                    "this BatchNorm has one value per sample and the loader keeps its last batch; for 1 data set "
+                    f"size in {batch} that holds one sample, {_CRASH}"
+                )
+            severity: Severity = (
+                "error" if size else "warning" if batch <= examination.thresholds.small_batch else "note"
+            )
             evidence = {"batch_size": batch, "dataset_size": size}
             yield Hit(
                 severity, place, [op], cause, "pass drop_last=True to the DataLoader", evidence, related, "drop_last"
-            )  # type: ignore[arg-type]
+            )

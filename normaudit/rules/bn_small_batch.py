@@ -22,7 +22,8 @@ def check(examination: Examination) -> Iterator[Hit]:
             "error" if samples <= limits.tiny_batch else "warning",
             examination.place(op),
             [op],
-            f"BatchNorm takes its statistics from {plural(samples, 'sample')} {'in all' if synchronised else 'per device'}, "
+            f"BatchNorm takes its statistics from {plural(samples, 'sample')} "
+            f"{'in all' if synchronised else 'per device'}, "
             "so they are noisy and differ from those used in eval mode",
             f"{advice} (gradient accumulation does not help)",
             {"batch_size": setup.batch_size.value, "samples": samples},

@@ -117,6 +117,25 @@ def _dead_layer(op: Op, examination: Examination) -> Hit | None:
     )
     if before is None or not (share >= limit or (buried and not examination.is_trained)) or not op.channels:
         return None
+    scale = op.source.arg("weight") if op.source.kind is Kind.NORM else None
+    if before.mean_square == 0:
+        if scale is None or not examination.weights(scale).is_zero:
+            return None  # a zero weight layer is init-symmetry's to judge
+        cause = (
+            "this norm's scale starts at zero before a ReLU, which then passes no "
+            "gradient to it or to the layers before it"
+        )
+        advice = "start at zero only the norms that end a residual branch"
+        return Hit(
+            "error",
+            set_at(op.source, scale),
+            [op.source],
+            cause,
+            advice,
+            {"dead": share},
+            [examination.place(op.source)],
+            onset=op,
+        )
     few_values = op.numel / op.units < _ENOUGH_VALUES
     if (few_values and (op.units < _ENOUGH_VALUES or share < limits.dead) and not buried) or (
         op not in examination.on_main_path and (op.units < 16 or few_values) and not buried
@@ -125,19 +144,10 @@ def _dead_layer(op: Op, examination: Examination) -> Hit | None:
     if op.has(Trait.FADES) and before.mean > -3:
         return None  # tiny inputs, not a dead layer
     layer = layers[-1] if layers else op.source
-    place, advice, action = examination.place(layer), "use LeakyReLU, or normalize before it", "swap_activation"
-    if before.mean_square == 0:
-        scale = op.source.arg("weight") if op.source.kind is Kind.NORM else None
-        if scale is None or not examination.weights(scale).is_zero:
-            return None  # a zero weight layer is init-symmetry's to judge
-        cause, place, advice, action = (
-            "a norm whose scale starts at zero",
-            set_at(op.source, scale),
-            "start at zero only the norms that end a residual branch",
-            None,
-        )  # type: ignore[assignment]
-    elif examination.is_trained:
-        cause, advice, action = "training", "lower the learning rate or use LeakyReLU, and train again", None  # type: ignore[assignment]
+    action: str | None = "swap_activation"
+    place, advice = examination.place(layer), "use LeakyReLU, or normalize before it"
+    if examination.is_trained:
+        cause, advice, action = "training", "lower the learning rate or use LeakyReLU, and train again", None
     elif _has_negative_bias(op, examination) and (found := _bias_before(op)):
         cause, place, advice, action = (
             f"a bias of {short(examination.weights(found[1]).mean)}",
@@ -191,7 +201,8 @@ def _seed_risk(narrow: dict[Op, Op], examination: Examination) -> Iterator[Hit]:
         "error" if dead_now or chance > 0.25 else "warning",
         examination.place(worst),
         [narrow[layer] for layer in risky],
-        f"with {what} of {plural(worst.units, 'unit')}, about {max(chance, 0.01):.0%} of seeds start with it zero on every input, "
+        f"with {what} of {plural(worst.units, 'unit')}, about {max(chance, 0.01):.0%} of "
+        "seeds start with it zero on every input, "
         f"where it gets no gradient to recover with{' (this seed does)' if dead_now else ''}",
         "remove the ReLU, or use Softplus if the output must be positive"
         if is_output[worst]

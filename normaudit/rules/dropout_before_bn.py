@@ -22,7 +22,8 @@ def check(examination: Examination) -> Iterator[Hit]:
                 "note",
                 examination.place(op),
                 [op],
-                f"with dropout (p={dropout.arg('p', 0.5):g}) before it, BatchNorm records {short(shift)} times the variance that it will meet in eval mode",
+                f"with dropout (p={dropout.arg('p', 0.5):g}) before it, BatchNorm records {short(shift)} "
+                "times the variance that it will meet in eval mode",
                 "move the dropout after the last BatchNorm",
                 {"variance_ratio": shift},
                 [examination.place(dropout)],

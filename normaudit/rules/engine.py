@@ -79,7 +79,7 @@ def judge(examination: Examination) -> ModelReport:
     setup = subject.setup
     if examination.negatives and not setup.contrastive.value:
         setup = replace(setup, contrastive=Fact(True, examination.negatives.location))
-    reason = obstacle and f"{obstacle.message}. Not checked: {', '.join(skipped)}"
+    reason = f"{obstacle.message}. Not checked: {', '.join(skipped)}" if obstacle else None
     if subject.doubt and not examination.obstacle:
         reason = f"its init function failed: {reason}"
     return ModelReport(

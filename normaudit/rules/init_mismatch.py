@@ -81,7 +81,10 @@ def _hit(examination: Examination, run: Run, layers: tuple[Op, ...], ratio: floa
     )
     advice = suited_init(worst if activation_after(worst) else layers[0])
     if vanishes and activation and activation.name == "sigmoid" and title_of(activation) == "sigmoid":
-        advice = "sigmoid passes at most a sixteenth of it, so use tanh or ReLU with the init that suits, or add normalization"
+        advice = (
+            "sigmoid passes at most a sixteenth of it, so use tanh or ReLU with the "
+            "init that suits, or add normalization"
+        )
     elif vanishes and activation and activation.name == "tanh" and "Xavier" in used_init(worst, examination):
         advice = "use xavier_uniform_(weight, gain=5 / 3)"
     return Hit(

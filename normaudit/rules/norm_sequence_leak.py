@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from normaudit.findings import Severity
 from normaudit.probe.examination import Examination
 from normaudit.rules.hit import Hit, short
 from normaudit.trace.norms import title
@@ -12,7 +13,7 @@ def check(examination: Examination) -> Iterator[Hit]:
     for leak in examination.future_leaks:
         op = leak.norm
         # Sequence-wise BatchNorm around an RNN is a published design, and it is causal again in eval mode.
-        severity = "warning" if leak.declared or op.name != "batch_norm" else "note"
+        severity: Severity = "warning" if leak.declared or op.name != "batch_norm" else "note"
         cause = (
             f"the model is causal but for {title(op)}, which pools over time: changing only the later steps moves "
             f"the earlier ones by {short(leak.change)} standard deviations"
@@ -27,7 +28,7 @@ def check(examination: Examination) -> Iterator[Hit]:
             [op.location],
             "replace_norm",
             _DETAILS,
-        )  # type: ignore[arg-type]
+        )
     for leak in examination.padding_leaks:
         op = leak.norm
         cause = (

@@ -26,7 +26,10 @@ def check(examination: Examination) -> Iterator[Hit]:
         place = examination.place(op)
         if isinstance(momentum, int | float) and momentum >= _OTHER_CONVENTION:
             right = round(1 - momentum, 6) or 0.1
-            cause = f"momentum={momentum:g} gives the latest batch {momentum:.0%} of the running statistics, since torch's convention is the reverse of Keras's"
+            cause = (
+                f"momentum={momentum:g} gives the latest batch {momentum:.0%} of the running statistics, "
+                "since torch's convention is the reverse of Keras's"
+            )
             details = {"name": "momentum", "value": right}
             yield Hit(
                 "warning",
@@ -40,7 +43,10 @@ def check(examination: Examination) -> Iterator[Hit]:
                 details,
             )
         elif momentum == 0:
-            cause = "with momentum=0 the running statistics never change, while training still normalizes with each batch's own"
+            cause = (
+                "with momentum=0 the running statistics never change, while training "
+                "still normalizes with each batch's own"
+            )
             details = {"name": "momentum", "value": 0.1}
             yield Hit(
                 "warning",
@@ -54,7 +60,10 @@ def check(examination: Examination) -> Iterator[Hit]:
                 details,
             )
         elif trainable and _is_frozen(op) and not _has_trained_twin(op, examination):
-            cause = "this BatchNorm's parameters are frozen, but in train mode it still uses batch statistics and overwrites its stored ones"
+            cause = (
+                "this BatchNorm's parameters are frozen, but in train mode it still uses batch "
+                "statistics and overwrites its stored ones"
+            )
             advice = "put it back in eval mode in an override of train()"
             yield Hit(
                 "warning",
@@ -93,7 +102,10 @@ def _batch_statistics_in_eval(examination: Examination, norms: list[Op]) -> Iter
             if tracked
             else {"name": "track_running_stats", "value": True}
         )
-        cause = f"BatchNorm uses batch statistics in eval mode too, so a prediction depends on the rest of its batch{measured}"
+        cause = (
+            "BatchNorm uses batch statistics in eval mode too, so a prediction "
+            f"depends on the rest of its batch{measured}"
+        )
         yield Hit(
             "warning",
             examination.place(op),

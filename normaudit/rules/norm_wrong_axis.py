@@ -28,10 +28,10 @@ def check(examination: Examination) -> Iterator[Hit]:
                     "set_argument",
                     details,
                 )
-        elif cause := _norm_fault(op):
+        elif problem := _norm_fault(op):
             advice = "move the features to the axis that it expects, or use a norm made for this layout"
             yield Hit(
-                "warning", examination.place(op), [op], cause, advice, {"shape": list(op.shape[1:])}, [op.location]
+                "warning", examination.place(op), [op], problem, advice, {"shape": list(op.shape[1:])}, [op.location]
             )
 
 
@@ -58,14 +58,11 @@ def _softmax_fault(op: Op, examination: Examination) -> tuple[str, int] | None:
     longer = [d for d in range(rank) if op.shape[d] > 1 and not (source.samples and d == source.samples.dim)]
     if op.shape[dim] == 1 and longer and not is_attention:
         return f"{op.name} runs over an axis of size 1 (dim={dim}), so it always gives the same value", longer[-1]
-    if source.channels and source.channels.dim != dim and source.channels.size > 1:
-        if any(
-            Trait.TAKES_PROBABILITIES in use.spec.traits and use.spec.name != "kl_div" for use in examination.uses(op)
-        ):
-            return (
-                f"{op.name} runs over dim={dim} and not over the {source.channels.size} classes that the loss compares",
-                features,
-            )
+    to_class_loss = any(
+        Trait.TAKES_PROBABILITIES in use.spec.traits and use.spec.name != "kl_div" for use in examination.uses(op)
+    )
+    if to_class_loss and source.channels and source.channels.dim != dim and source.channels.size > 1:
+        return f"{op.name} runs over dim={dim}, not over the {source.channels.size} classes of its loss", features
     for user in op.users + [u for d in op.users if d.kind is Kind.DROPOUT for u in d.users] if is_attention else ():
         if user.kind is Kind.PRODUCT and (product := product_labels(user)):
             operands, labels, result = product

@@ -1,9 +1,10 @@
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from normaudit.probe.examination import Examination
 from normaudit.probe.weights import set_at
 from normaudit.rules.hit import Hit, short
+from normaudit.trace.graph import Op
 from normaudit.trace.norms import rescales
 from normaudit.trace.queries import Block, is_weightless, upstream
 
@@ -47,16 +48,16 @@ def _streams(examination: Examination) -> list[list[Block]]:
     for block in examination.blocks:
         if block.output in examination.unjudged or any(map(rescales, (*block.branch_ops, *block.shortcut_ops))):
             continue
-        before = [
-            block.fork,
-            *upstream(
-                block.fork,
-                lambda op: (
-                    op not in chains and not rescales(op) and (is_weightless(op) or block.fork.index - op.index < 12)
-                ),
-            ),
-        ]
-        previous = next((op for op in before if op in chains), None) if not rescales(block.fork) else None
+        previous = None if rescales(block.fork) else _block_before(block.fork, chains)
         chains[block.output] = chains.pop(previous, [])
         chains[block.output].append(block)
     return [chain for chain in chains.values() if len(chain) >= _MIN_BLOCKS]
+
+
+def _block_before(fork: Op, outputs: Container[object]) -> Op | None:
+    """The earlier block's output, across activations, pooling and a downsampling layer or two."""
+
+    def between(op: Op) -> bool:
+        return op not in outputs and not rescales(op) and (is_weightless(op) or fork.index - op.index < 12)
+
+    return fork if fork in outputs else next((op for op in upstream(fork, between) if op in outputs), None)

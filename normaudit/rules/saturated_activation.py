@@ -8,7 +8,7 @@ from normaudit.rules.hit import Hit, short
 from normaudit.rules.init_advice import suited_init, used_init
 from normaudit.trace.activations import is_gate, is_swish
 from normaudit.trace.graph import Op
-from normaudit.trace.queries import bias_of, feeding_layers, fan_in, producers, weights_of
+from normaudit.trace.queries import bias_of, fan_in, feeding_layers, producers, weights_of
 from normaudit.trace.table import Kind, Trait
 
 _WIDE_INPUT = 2.0  # standard deviation of a pre-activation that saturates without the help of a bias
@@ -60,10 +60,8 @@ def _is_intended(op: Op, examination: Examination) -> bool:
         or not any(other.weight for other in examination.trace.ops[op.index :] if other in examination.on_main_path)
         or examination.is_returned(op)
     )
-    biased = (
-        op.source.kind is Kind.ADD
-        and len(op.source.sources) == 1
-        or (bias is not None and examination.weights(bias).rms > 1)
+    biased = (op.source.kind is Kind.ADD and len(op.source.sources) == 1) or (
+        bias is not None and examination.weights(bias).rms > 1
     )
     return by_design and biased and before is not None and before.signal < _WIDE_INPUT**2
 
@@ -148,7 +146,10 @@ def _recurrent_gates(examination: Examination) -> Iterator[Hit]:
         share = math.erfc(limit / spread / math.sqrt(2)) if spread else 0.0
         if share >= examination.thresholds.saturated:
             weight = weights[parts.index(max(parts))]
-            cause = f"weights of std {short(examination.weights(weight).std)} give the gates inputs of size {short(spread)}: about {share:.0%} start within 1% of their limits, where the gradient is almost zero"
+            cause = (
+                f"weights of std {short(examination.weights(weight).std)} give the gates inputs of size "
+                f"{short(spread)}: about {share:.0%} start within 1% of their limits, where the gradient is almost zero"
+            )
             yield Hit(
                 "warning",
                 set_at(op, weight),
@@ -176,7 +177,10 @@ def _logits(examination: Examination) -> Iterator[Hit]:
         )
         if loss and stats and layer not in examination.unjudged and stats.signal > _WIDE_LOGITS**2:
             spread = math.sqrt(stats.signal)
-            cause = f"{used_init(layer, examination)} gives logits of size {short(spread)}, so the {loss.spec.name} loss starts saturated, sure of wrong answers"
+            cause = (
+                f"{used_init(layer, examination)} gives logits of size {short(spread)}, so the "
+                f"{loss.spec.name} loss starts saturated, sure of wrong answers"
+            )
             advice = f"use normal_(weight, std={round(fan_in(layer))}**-0.5)"
             yield Hit(
                 "warning",

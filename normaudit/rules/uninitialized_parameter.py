@@ -15,7 +15,8 @@ def check(examination: Examination) -> Iterator[Hit]:
                 "error",
                 registered_at(owner, name) or built_at(owner),
                 [op],
-                f"{op.path if share == 1 else f'{share:.0%} of {op.path}'} is never written, so it holds whatever was in memory",
+                f"{op.path if share == 1 else f'{share:.0%} of {op.path}'} is never "
+                "written, so it holds whatever was in memory",
                 "initialise it with one of torch.nn.init's functions",
                 {"parameter": op.path, "share": share},
                 action="init",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -86,7 +86,7 @@ class SourceFixer:
                     return SourceFix(results, failures, originals, edited, checkpoint)
         return SourceFix(tuple(replace(r, changes=(), notes=()) for r in first or ()), failures, {}, {})
 
-    def _schedule(self, task: partial[object]) -> Schedule:
+    def _schedule(self, task: Callable[..., object]) -> Schedule:
         return Schedule(
             self.targets.candidates, self.config.options_for, task, self.limits, self.progress, all_threads=True
         )

@@ -87,7 +87,8 @@ def _add_file(targets: Targets, path: Path, name: str) -> None:
         return
     if name and name not in outline.words:
         raise AuditError(
-            f"{relative_path(path)}: {unknown_name('model', name, list(finder.makers(path)) or ['a class, factory or variable'])}"
+            f"{relative_path(path)}: "
+            f"{unknown_name('model', name, list(finder.makers(path)) or ['a class, factory or variable'])}"
         )
     for candidate in [finder.named(path, name, explicit=True)] if name else [*found, Candidate(path)]:
         targets.candidates[candidate] = finder.project

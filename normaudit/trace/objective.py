@@ -37,6 +37,7 @@ class Step:
     passes: int = 1  # calls of this model, or of its momentum twin, before one backward pass
     fed_back: bool = False  # the script passes the model's output to it again
     observed: bool = False
+    single_at: Location | None = None  # a call on one sample in train mode, as when an agent acts
 
 
 def find_negatives(trace: Trace, outputs_are_logits: bool = False) -> Negatives | None:

@@ -81,7 +81,7 @@ def _expected(before: Snapshot, changes: list[Change]) -> list[Step]:
         ordinal = next(counters.setdefault(step, itertools.count()))
         key = next((k for k in ((*step, ordinal), (*step, None)) if k in activations), None)
         swap = norms.get(step.path)
-        if step.name in _NORMS and step.path in removed or (key and activations[key] is None):
+        if (step.name in _NORMS and step.path in removed) or (key and activations[key] is None):
             continue
         if key:
             step = Step(step.path, str(activations[key]))
@@ -93,7 +93,9 @@ def _expected(before: Snapshot, changes: list[Change]) -> list[Step]:
 
 def _graph(before: Snapshot, after: Snapshot, changes: list[Change]) -> str | None:
     rebuilt = [c.path for c in changes if isinstance(c, NormalizeRecurrent)]
-    moved = {c.path for c in changes if isinstance(c, SwapNorm) and c.fused or isinstance(c, SwapActivation) and c.call}
+    moved = {
+        c.path for c in changes if (isinstance(c, SwapNorm) and c.fused) or (isinstance(c, SwapActivation) and c.call)
+    }
 
     def comparable(steps: Iterable[Step]) -> list[Step]:
         kept = (step for step in steps if not any(is_within(step.path, path) for path in rebuilt))

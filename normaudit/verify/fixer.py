@@ -80,7 +80,7 @@ def result_of(plan: Plan, before: Version, after: Version | None, checks: tuple[
 
 
 def rewritten(model: nn.Module, plan: Plan, example: Example, keep_going: bool) -> nn.Module:
-    """A copy with the plan applied. Changes to a forward that cannot be made are declined, or with `keep_going` skipped."""
+    """A copy with the plan applied. A forward that cannot be rewritten is declined, or with `keep_going` skipped."""
     try:
         return live.apply(copy_of(model), plan.changes, example)
     except Unsafe as reason:

@@ -112,7 +112,8 @@ def take_snapshot(examination: Examination, timing: bool) -> Snapshot:
 
 def _learning(examination: Examination) -> frozenset[str]:
     """The parameters that get a gradient, at once or after a step has moved the zeros that silence them."""
-    model, learning = examination.model, set()
+    model = examination.model
+    learning: set[str] = set()
     with preserved(model):
         for _ in range(3):
             gradients = experiments.gradients(model, examination.example)
