@@ -112,6 +112,15 @@ class Arguments:
         return 0.1 if annotation is float else stand_in(name)
 
 
+def as_shown(value: Any) -> Any:
+    """An assumed argument in a form that a report can hold."""
+    if isinstance(value, Unknown):
+        return value._text or int(value)
+    if isinstance(value, list | tuple):
+        return [as_shown(item) for item in value]
+    return value if type(value) in (int, float, str, bool) else getattr(value, "__name__", f"{type(value).__name__}()")
+
+
 def _is_object(value: Unknown) -> bool:
     """A stand-in for something whose attributes matter, such as a config or an environment."""
     return bool(getattr(value, "_package", None)) or len(vars(value)) > 4 if isinstance(value, Unknown) else False

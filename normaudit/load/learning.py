@@ -12,8 +12,9 @@ from normaudit.findings import Fact, Location, Setup
 from normaudit.load.calls import Seen
 from normaudit.load.hardware import Cluster
 from normaudit.load.loaders import Loader
+from normaudit.load.restraint import Optimizer
 from normaudit.load.unknown import SIZE
-from normaudit.project.constants import Constant, batch_sizes
+from normaudit.project.constants import Constant
 from normaudit.trace.example import Example
 from normaudit.trace.graph import Trace
 from normaudit.trace.norms import is_synchronised
@@ -34,9 +35,9 @@ class Evidence:
     stepped: bool
     loader: Loader | None
     cluster: Cluster
-    optimizers: list[tuple[Fact, dict[int, str]]]
+    optimizers: list[Optimizer]
     unknown_calls: list[tuple[str, Location | None]]
-    constants: Callable[[], list[Constant]]
+    batch_constants: Callable[[], list[Constant]]
 
     def calls_of(self, model: nn.Module) -> list[Seen]:
         """The calls of a model, of its parts or of what holds it, the training ones alone if there are any."""
@@ -176,7 +177,7 @@ class Evidence:
         )
 
     def _batch(self, training: Seen | None, loader: Loader | None, optimized: bool) -> tuple[Fact, Fact]:
-        named = batch_sizes(self.constants())
+        named = self.batch_constants()
 
         def written_at(value: int) -> Location | None:
             return next((constant.location for constant in named if constant.value == value), None)

@@ -38,10 +38,8 @@ _DATASETS = {
 
 
 class Libraries(importlib.abc.MetaPathFinder):
-    def __init__(
-        self, runtime: Runtime, checkpoints: Checkpoints, flags: Flags, rehearsing: Callable[[], bool]
-    ) -> None:
-        self.runtime, self.checkpoints, self.flags, self.rehearsing = runtime, checkpoints, flags, rehearsing
+    def __init__(self, runtime: Runtime, checkpoints: Checkpoints, flags: Flags) -> None:
+        self.runtime, self.checkpoints, self.flags = runtime, checkpoints, flags
         self._waiting: dict[str, Callable[[Any], None]] = {
             "torchvision.datasets": self._datasets,
             "torchvision.models._api": lambda api: setattr(api.WeightsEnum, "get_state_dict", checkpoints.withhold),
@@ -84,11 +82,11 @@ class Libraries(importlib.abc.MetaPathFinder):
 
     def _noise_dataset(self, real: Any, side: int, mode: str, size: int | None) -> type:
         """Gives noise images through the user's own transforms, which is where input shapes come from."""
-        rehearsing = self.rehearsing
+        runtime = self.runtime
 
         class Noise(real):
             def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-                return object.__new__(cls) if rehearsing() or cls is not Noise else real(*args, **kwargs)
+                return object.__new__(cls) if not runtime.auditing or cls is not Noise else real(*args, **kwargs)
 
             def __init__(self, root: Any = None, *args: Any, transform: Any = None, **kwargs: Any) -> None:
                 self.root, self.train = root, kwargs.get("train", True)

@@ -14,6 +14,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from normaudit.findings import Location
+from normaudit.load.runtime import Runtime
 from normaudit.load.unknown import Unknown, is_unknown
 from normaudit.trace import frames
 from normaudit.trace.example import tensors_in
@@ -37,11 +38,10 @@ class Loader:
 
 
 class Loaders:
-    def __init__(self, sizes_are_true: Callable[[], bool]) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self.made: list[Loader] = []
         self.active: Loader | None = None
-        self.watching = True
-        self._sizes_are_true = sizes_are_true
+        self.runtime = runtime
 
     @property
     def likeliest(self) -> Loader | None:
@@ -55,7 +55,7 @@ class Loaders:
         def construct(loader: Any, *args: Any, **kwargs: Any) -> None:
             given = signature.bind_partial(loader, *args, **kwargs).arguments
             plain = {name: given[name] for name in _KNOWN_ARGUMENTS if name in given}
-            if not self.watching:
+            if self.runtime.auditing:
                 return start(loader, **plain)
             try:
                 start(loader, **plain)
@@ -65,7 +65,11 @@ class Loaders:
             self.made.append(loader._normaudit)
 
         def batches(loader: Any) -> Iterator[Any]:
-            return self._batches(loader, iterate) if self.watching and "_normaudit" in vars(loader) else iterate(loader)
+            return (
+                self._batches(loader, iterate)
+                if not self.runtime.auditing and "_normaudit" in vars(loader)
+                else iterate(loader)
+            )
 
         kind.__init__, kind.__iter__ = construct, batches
 
@@ -96,7 +100,9 @@ class Loaders:
         dataset = loader.dataset
         try:
             known = (
-                self._sizes_are_true() and not is_unknown(dataset) and getattr(dataset, "size_is_true", True) is True
+                not (self.runtime.cuts or self.runtime.lost_data)
+                and not is_unknown(dataset)
+                and getattr(dataset, "size_is_true", True) is True
             )
             return len(dataset) or None if known else None
         except Exception:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import sys
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.utils.model_zoo
 from torch import nn
 
+from normaudit.load.runtime import Runtime
 from normaudit.load.unknown import Unknown
 from normaudit.trace import frames
 from normaudit.trace.example import tensors_in
@@ -49,9 +49,8 @@ def mark_pretrained(module: nn.Module) -> None:
 
 
 class Checkpoints:
-    def __init__(self, active: Callable[[], bool], is_expected: Callable[[BaseException], bool]) -> None:
-        self._active = active
-        self._is_expected = is_expected
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
         self._awaited = False  # code often copies a checkpoint into another dict before it loads it
 
     def withhold(self, *args: Any, **kwargs: Any) -> Withheld:
@@ -62,9 +61,9 @@ class Checkpoints:
         read, load = torch.load, nn.Module.load_state_dict
 
         def torch_load(file: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self._active() or hasattr(file, "read"):
+            if self.runtime.auditing or hasattr(file, "read"):
                 return read(file, *args, **kwargs)
-            if not os.path.isfile(os.fspath(file)) and self._is_expected(FileNotFoundError()):
+            if not os.path.isfile(os.fspath(file)) and self.runtime.is_expected(FileNotFoundError()):
                 raise FileNotFoundError(file)  # the script resumes if it can, and starts afresh if not
             if not os.path.isfile(os.fspath(file)) or os.path.getsize(file) > _MAX_LOADED_BYTES:
                 return self.withhold()
@@ -75,7 +74,7 @@ class Checkpoints:
             return contents
 
         def load_state_dict(module: nn.Module, state: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self._active() or not (self._awaited or isinstance(state, Withheld | Unknown)):
+            if self.runtime.auditing or not (self._awaited or isinstance(state, Withheld | Unknown)):
                 return load(module, state, *args, **kwargs)
             self._awaited = False
             mark_pretrained(module)

@@ -29,6 +29,7 @@ UNSTATED_WORLD_SIZE = "01"  # reads as 1, and `to_int` can tell it from a stated
 _MAX_TURNS = 20_000
 _MAX_IDLE_TURNS = 200  # of a loop that is working on stand-ins
 _MAX_MODEL_TURNS = 3
+_MAX_BACKWARDS = 50
 
 # Loggers and trainers are never imported: they would write, connect or train. Stand-ins play their parts.
 _WITHHELD = (
@@ -46,16 +47,17 @@ class Finished(BaseException):
 class Runtime:
     errors = (Exception, SystemExit)
 
-    def __init__(self, overlay: Mapping[str, bytes], watched: Mapping[Path, Collection[str]]) -> None:
+    def __init__(self, overlay: Mapping[str, bytes], watched: Collection[tuple[Path, str]]) -> None:
         self.overlay = overlay
         self.watched = watched
+        self.auditing = False  # normaudit is working on a model, and torch behaves as usual
         self.model_depth = 0  # failures inside a model's own code are never passed over
         self.steps = self.model_calls = self.setbacks = self.cuts = 0
+        self.lost_data = False  # a statement was passed over, so sizes computed since may be wrong
         self.skipped: list[AuditError] = []
         self.executed: list[Path] = []
         self.causes: dict[str, AuditError] = {}
         self.on_step_end: Callable[[], None] = lambda: None
-        self.on_backward: Callable[[], None] = lambda: None
         self.watch: Callable[[Any], Any] = lambda function: function
         self.call_with_defaults: Callable[[Any], Any] = lambda function: function()
         self.unknown_calls: list[tuple[str, Location | None]] = []
@@ -77,7 +79,12 @@ class Runtime:
         edited = self.overlay.get(str(path))
         tree = ast.parse(edited, str(path)) if edited else parse(path, read_source(path))
         self._guarded[str(path)] = guarded_lines(tree)
-        return compile(make_forgiving(tree, self.watched.get(path, ())), str(path), "exec", dont_inherit=True)
+        return compile(
+            make_forgiving(tree, {name for file, name in self.watched if file == path}),
+            str(path),
+            "exec",
+            dont_inherit=True,
+        )
 
     @contextmanager
     def in_model(self) -> Iterator[None]:
@@ -87,6 +94,11 @@ class Runtime:
         finally:
             self.model_depth -= 1
 
+    def note_backward(self) -> None:
+        self.steps += not self.auditing
+        if self.steps > _MAX_BACKWARDS and not self.auditing:  # a library's loop, which cannot be left in any other way
+            raise Finished
+
     def forgive(self) -> bool:
         error = sys.exc_info()[1]
         assert error is not None
@@ -95,6 +107,7 @@ class Runtime:
         if self.model_depth and not isinstance(error, ImportError):
             return False
         self.setbacks += 1
+        self.lost_data = self.lost_data or not isinstance(error, ImportError)
         if len(self.skipped) < 200:
             self.skipped.append(frames.describe(error))
         return True
@@ -205,7 +218,7 @@ class Runtime:
             cause = self.causes[package or ""]
             raise AuditError(f"the model needs {package}, which did not load ({cause.message}); install or repair it")
         if name == "backward":
-            self.on_backward()
+            self.note_backward()
         elif package and len(self.unknown_calls) < 10_000:
             self.unknown_calls.append((path, frames.user_location(sys._getframe(1))))
         if isinstance(first, type | types.FunctionType):

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from normaudit.findings import AuditError
+from normaudit.load.shapes import BATCH, SIDES, STEPS, fitted_shapes, mismatch, sample_shape
 from normaudit.load.sizing import Run, collapses, keeps_resolution, time_first
 from normaudit.options import InputSpec
 from normaudit.trace import frames
@@ -25,14 +26,10 @@ from normaudit.trace.graph import Op, Trace
 from normaudit.trace.queries import cost, downstream, keeps_values, upstream
 from normaudit.trace.recorder import record
 from normaudit.trace.state import seeded
-from normaudit.trace.table import Kind, Trait
+from normaudit.trace.table import Kind
 
-BATCH = 2
 _ATTEMPTS = 120
-_STEPS = 16
 _WORK = 3e11  # multiplications, over all attempts
-_SIDES = {1: (64, 256, 1024, 16000), 2: (96, 128, 224, 256, 64, 32, 28, 512), 3: (32, 64, 16, 96)}
-_USUAL_SIDES = (8, 16, 24, 28, 32, 40, 48, 64, 80, 84, 96, 100, 112, 128, 160, 192, 224, 227, 256, 299, 320, 384, 512)
 _MAX_VALUES = 5_000_000
 _ROLES = [
     (r"^max_", "count"),
@@ -72,7 +69,7 @@ class Search:
         self.parameters = parameters_of(model, method)
         self.known = dict(known or {})
         self.axis = 0
-        self.layers = [m for m in model.modules() if _sample_shape(m) is not None]
+        self.layers = [m for m in model.modules() if sample_shape(m) is not None]
         self.sequential = any(isinstance(m, nn.RNNBase | nn.MultiheadAttention) for m in model.modules())
 
     def run(self, attempts: int = _ATTEMPTS) -> Example:
@@ -100,7 +97,7 @@ class Search:
                     passable, attempts = guess, len(tried) + 4
             elif isinstance(trace.error, AuditError | ImportError | NotImplementedError | SystemExit):
                 raise frames.describe(trace.error)
-            have, want = _mismatch(trace)
+            have, want = mismatch(trace)
             score = (
                 -len({(op.path, op.location) for op in trace.ops if op.from_input}),
                 abs(math.log(have / want)) or 9.0,
@@ -142,15 +139,15 @@ class Search:
         if isinstance(given := self.known.get(name), Tensor) and given.is_floating_point() and role == "data":
             return Slot(name, role, tuple(given.shape[1:]))
         if role != "data":
-            return Slot(name, role, (_STEPS,) if role == "tokens" else ())
+            return Slot(name, role, (STEPS,) if role == "tokens" else ())
         layer = self.layers[0] if self.layers else None
         if isinstance(layer, nn.Embedding) and not re.search("im|pixel|feat|noise|^z$|latent|audio|wav|mel|spec", name):
-            return Slot(name, "tokens", (_STEPS,))
+            return Slot(name, "tokens", (STEPS,))
         layer = next((m for m in self.layers if not isinstance(m, nn.Embedding)), None)
-        shape = (_sample_shape(layer) if layer else None) or (_STEPS,)
+        shape = (sample_shape(layer) if layer else None) or (STEPS,)
         if len(shape) == 3 and shape[1] > 32 and keeps_resolution(self.model):
             shape = (shape[0], 32, 32)
-        return Slot(name, "data", (_STEPS, *shape) if len(shape) == 1 and self.sequential else shape)
+        return Slot(name, "data", (STEPS, *shape) if len(shape) == 1 and self.sequential else shape)
 
     def _example(self, guess: Guess) -> Example:
         values = {name: value for name, value in self.known.items() if not tensors_in(value)}
@@ -168,7 +165,7 @@ class Search:
 
     def _value(self, slot: Slot, main: Slot) -> Any:
         channels_first = len(main.shape) > 2 or (
-            len(main.shape) == 2 and main.shape[1] in _SIDES[1] and main.shape[0] != _STEPS
+            len(main.shape) == 2 and main.shape[1] in SIDES[1] and main.shape[0] != STEPS
         )
         steps = main.shape[-1 if channels_first else 0] if main.shape else 1
         lengths = torch.tensor([steps, max(steps * 2 // 3, 1)])
@@ -196,7 +193,7 @@ class Search:
         rnn: Any = next((m for m in self.model.modules() if isinstance(m, nn.RNNBase | nn.RNNCellBase)), self.model)
         layers = getattr(rnn, "num_layers", 0) * (1 + getattr(rnn, "bidirectional", 0))
         stacked = (int(layers),) if layers else ()
-        zeros = torch.zeros(*stacked, BATCH, int(getattr(rnn, "hidden_size", _STEPS)))
+        zeros = torch.zeros(*stacked, BATCH, int(getattr(rnn, "hidden_size", STEPS)))
         paired = (role == "pair") != isinstance(rnn, nn.LSTM | nn.LSTMCell)
         return (zeros, zeros.clone()) if paired else zeros
 
@@ -268,9 +265,9 @@ class Search:
 
     def _alternatives(self, slot: Slot, failed: Op | None, message: str, have: int, want: int) -> Iterator[Slot]:
         if failed and failed.kind is Kind.EMBEDDING and slot.role == "data":
-            yield from (replace(slot, role="tokens", shape=(_STEPS,)), replace(slot, role="index", shape=()))
+            yield from (replace(slot, role="tokens", shape=(STEPS,)), replace(slot, role="index", shape=()))
         if slot.role in ("data", "tokens"):
-            fitted = list(_fitted_shapes(slot.shape, failed, message, have, want))
+            fitted = list(fitted_shapes(slot.shape, failed, message, have, want))
             yield from (replace(slot, shape=shape) for shape in fitted if slot.role == "tokens" and len(shape) == 1)
             yield from (replace(slot, role="data", shape=shape) for shape in fitted if all(size > 0 for size in shape))
         else:
@@ -280,109 +277,22 @@ class Search:
                 "padding": ("none",),
                 "index": ("tokens", "none"),
             }
-            yield from (replace(slot, role=r, shape=(_STEPS,) * (r == "tokens")) for r in others.get(slot.role, ()))
+            yield from (replace(slot, role=r, shape=(STEPS,) * (r == "tokens")) for r in others.get(slot.role, ()))
             yield from (replace(slot, role="data", shape=shape) for shape in ((), (1,), (want,)))
         for shape in self._usual_shapes(slot):
             yield replace(slot, role="data", shape=shape)
-        yield from (replace(slot, role="tokens", shape=shape) for shape in ((_STEPS,), (4,), (1,)))
+        yield from (replace(slot, role="tokens", shape=shape) for shape in ((STEPS,), (4,), (1,)))
         yield from (replace(slot, role=role, shape=()) for role in ("index", "none"))
 
     def _usual_shapes(self, slot: Slot) -> Iterator[tuple[int, ...]]:
         shape = slot.shape
-        if len(shape) - 1 in _SIDES:
-            yield from ((shape[0], *[side] * (len(shape) - 1)) for side in _SIDES[len(shape) - 1])
+        if len(shape) - 1 in SIDES:
+            yield from ((shape[0], *[side] * (len(shape) - 1)) for side in SIDES[len(shape) - 1])
         if shape:
-            yield from ((_STEPS, *shape), shape[1:], shape[::-1], (*shape[1:], shape[0]), (*shape, 1, 1))
-        first = {type(layer): _sample_shape(layer) or () for layer in reversed(self.layers[:40])}
+            yield from ((STEPS, *shape), shape[1:], shape[::-1], (*shape[1:], shape[0]), (*shape, 1, 1))
+        first = {type(layer): sample_shape(layer) or () for layer in reversed(self.layers[:40])}
         yield from reversed(first.values())
-        yield from ((3, 96, 96), (1, 28, 28), (_STEPS, _STEPS), (), (16000,))
-
-
-def _sample_shape(layer: Any) -> tuple[int, ...] | None:
-    """What a layer would take if it came first."""
-    if isinstance(layer, nn.modules.conv._ConvNd):
-        rank = len(layer.kernel_size)
-        side = 1 if layer.transposed and not any(layer.padding) and max(layer.stride) == 1 else _SIDES[rank][0]
-        return (int(layer.in_channels) or 3, *[8 if layer.transposed and side > 1 else side] * rank)
-    if isinstance(layer, nn.BatchNorm2d | nn.BatchNorm3d):
-        return (layer.num_features, *[8] * (2 if isinstance(layer, nn.BatchNorm2d) else 3))
-    if isinstance(layer, nn.Embedding):
-        return ()
-    is_layer = not layer._modules or isinstance(layer, nn.RNNBase | nn.RNNCellBase)
-    sizes = (vars(layer).get(name) for name in ("in_features", "input_size", "num_features"))
-    size = next((size for size in sizes if isinstance(size, int)), None) if is_layer else None
-    return None if size is None else (int(size) or _STEPS,)
-
-
-def _mismatch(trace: Trace) -> tuple[int, int]:
-    """The size that arrived at the failing call and the size that it wanted, or (1, 1)."""
-    failed = trace.failed_op
-    if failed and failed.sources and (shape := failed.source.shape) and all(shape):
-        if failed.weight and failed.kind in (Kind.LINEAR, Kind.PRODUCT):
-            return shape[-1], failed.weight.shape[-1 if failed.kind is Kind.LINEAR else 0] or 1
-        if failed.kind is Kind.RESHAPE:
-            sizes = failed.args[1] if len(failed.args) == 2 and isinstance(failed.args[1], tuple) else failed.args[1:]
-            wanted = math.prod(size for size in sizes[1:] if isinstance(size, int) and size > 0)
-            return max(math.prod(shape) // BATCH, 1), wanted
-    latest = [op for op in trace.ops[-6:] if op.from_input] + (failed.sources if failed else [])
-    arrived = {size for op in latest for size in op.shape} - {BATCH}
-    numbers = _numbers(str(trace.error or ""))
-    have = next((n for n in numbers if n in arrived), None)
-    want = next((n for n in numbers if n not in arrived and n > 4), None)
-    return (have, want) if have and want else (1, 1)
-
-
-def _numbers(message: str) -> list[int]:
-    return list(dict.fromkeys(n for n in map(int, re.findall(r"(?<![\d.])\d{1,7}(?![\d.]\d|D\b|d\b)", message)) if n))
-
-
-def _fitted_shapes(
-    shape: tuple[int, ...], failed: Op | None, message: str, have: int, want: int
-) -> Iterator[tuple[int, ...]]:
-    if failed and failed.kind is Kind.CONV and failed.weight and failed.sources:
-        kernel, arrived = failed.weight.shape, failed.source.shape
-        channels = kernel[0] if failed.has(Trait.TRANSPOSED) else kernel[1] * failed.arg("groups", 1)
-        rank = len(kernel) - 2
-        if len(arrived) != len(kernel):
-            yield (channels, *[_SIDES[rank][0]] * rank)
-            yield tuple([_SIDES[rank][0]] * rank)
-        elif arrived[1] != channels and shape:
-            yield from (
-                tuple(channels if d == dim else s for d, s in enumerate(shape))
-                for dim, size in enumerate(shape)
-                if size == arrived[1]
-            )
-            yield (shape[0] + channels - arrived[1], *shape[1:])
-            if shape[0] * channels % arrived[1] == 0:
-                yield (shape[0] * channels // arrived[1], *shape[1:])
-    if not shape:
-        yield (want,)
-        return
-    if have != want:
-        if have in shape:
-            yield tuple(want if size == have else size for size in shape)
-        if math.prod(shape) == have:
-            yield (want,)
-        yield from _rescaled(shape, want / have)
-        yield (*shape[:-1], shape[-1] + want - have)
-    numbers = _numbers(message)
-    for size in set(shape) & set(numbers):
-        yield from (tuple(other if s == size else s for s in shape) for other in numbers[:6] if other != size)
-
-
-def _rescaled(shape: tuple[int, ...], ratio: float) -> Iterator[tuple[int, ...]]:
-    """Shapes with `ratio` times the positions: square ones first, then ones that stretch a single axis."""
-    rank = len(shape) - 1
-    if rank and len(set(shape[1:])) == 1:
-        side = shape[1] * ratio ** (1 / rank)
-        usual = sorted(_USUAL_SIDES, key=lambda s: abs(math.log(s / side)))[:2]
-        step = 1 if ratio > 1 else -1
-        yield from ((shape[0], *[s] * rank) for s in (*usual, round(side), shape[1] + step, shape[1] + 4 * step))
-    for dim in (*range(1, len(shape)), 0):
-        stretched = round(shape[dim] * ratio)
-        yield from (
-            (*shape[:dim], size, *shape[dim + 1 :]) for size in (stretched, stretched + (1 if ratio > 1 else -1))
-        )
+        yield from ((3, 96, 96), (1, 28, 28), (STEPS, STEPS), (), (16000,))
 
 
 def _split_into_samples(trace: Trace) -> Op | None:

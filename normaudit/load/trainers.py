@@ -113,7 +113,7 @@ class _Trainer:
     def run_step(self, loader: Any, step: Callable[[Any], Any]) -> None:
         batch = self.attempt(lambda: next(iter(loader)))
         self.attempt(step, batch)
-        self.runtime.on_backward()
+        self.runtime.note_backward()
         self.runtime.on_step_end()
 
 

@@ -227,7 +227,7 @@ class Meter:
             for ops, table in self._rows:
                 table = table.cpu()
                 for op, row, means in zip(ops, table[:, :fixed].tolist(), table[:, fixed:]):
-                    stats[op] = Stats(*row[:6], int(row[6]), row[7], row[8], tuple(row[9:]), means)
+                    stats[op] = Stats(*row[:6], int(row[6]), row[7], row[8], tuple(row[9:]), means)  # type: ignore[call-arg]
         return stats
 
 

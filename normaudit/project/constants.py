@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from normaudit.findings import AuditError, Location
-from normaudit.project.index import Project
+from normaudit.project.files import CONFIG_SUFFIXES
+from normaudit.project.index import Project, nearness
 from normaudit.project.outline import TRAINS, Function, Outline, is_main_guard, last_name
 
 _BATCH = re.compile(
@@ -19,6 +20,7 @@ _BATCH = re.compile(
 _NOT_TRAINING_BATCH = re.compile(
     r"val|test|eval|infer|pred|dev_|log|(^|_)n_batch|num_batch|max_|sample_|total|global|effective|use_"
 )
+_MAY_NAME_BATCH = re.compile(r"batch|\bbsz?\b|_per_", re.IGNORECASE)
 _PER_DEVICE = re.compile(r"micro|mini|per_(gpu|device)|train")
 _CONFIG_ENTRY = re.compile(
     r"""^[ \t-]*["']?([\w.-]+)["']?[ \t]*[:=][ \t]*(?:&\w+ )?(-?\d+(?:\.\d+)?)[ \t]*,?[ \t]*(?:#.*)?$"""
@@ -58,8 +60,19 @@ def constants_in(project: Project, files: Iterable[Path]) -> list[Constant]:
     return found
 
 
-def batch_sizes(constants: Iterable[Constant]) -> list[Constant]:
-    """The values that may be a training batch size, the most specific names first."""
+def constants_near(project: Project, file: Path, configs: Iterable[Path]) -> list[Constant]:
+    """Those of the nearest scripts that use a file, to stand in for arguments that nothing was seen to pass."""
+    scripts = [
+        o.path for o in project.readable if file in project.closure(o.path) and project.is_training_script(o.path)
+    ]
+    return constants_in(project, [*configs, *sorted(scripts, key=lambda path: nearness(path, file), reverse=True)[:4]])
+
+
+def batch_constants(project: Project, opened: Iterable[Path], executed: Iterable[Path]) -> list[Constant]:
+    """The values in the files of one run that may be a training batch size, the most specific names first."""
+    configs = [p for p in opened if p.suffix in CONFIG_SUFFIXES and p.is_relative_to(project.root) and p.is_file()]
+    sources = (path for path in dict.fromkeys(executed) if _MAY_NAME_BATCH.search(project.outline(path).text))
+    constants = constants_in(project, [*configs, *sources])
     named = [c for c in constants if type(c.value) is int and c.value > 0 and is_batch_name(c.name)]
     return sorted(named, key=lambda constant: not _PER_DEVICE.search(constant.name))
 
