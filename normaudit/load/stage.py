@@ -69,12 +69,12 @@ class Stage(TorchFunctionMode):
             vars(module)[ORIGIN_ATTRIBUTE] = origin_here(module, sys._getframe(1))
 
         def note_parameter(module: nn.Module, name: str, parameter: Any) -> None:
+            callers = frames.walk(sys._getframe(1))
             caller = next(
-                f
-                for f in frames.walk(sys._getframe(1))
-                if not frames.is_plumbing(f.f_code.co_filename) or f.f_code.co_name == "__init__" or not f.f_back
+                (f for f in callers if not frames.is_plumbing(f.f_code.co_filename) or f.f_code.co_name == "__init__"),
+                None,
             )
-            if frames.is_users(caller.f_code.co_filename) and (origin := origin_of(module)):
+            if caller and frames.is_users(caller.f_code.co_filename) and (origin := origin_of(module)):
                 origin.parameters[name] = site_of(caller)
 
         nn.modules.module.register_module_parameter_registration_hook(note_parameter)

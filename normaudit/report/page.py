@@ -42,7 +42,7 @@ def _panels(titles: Sequence[str], label: str) -> tuple[Figure, list[Any]]:
     for panel, title in zip(axes, titles):
         panel.set_title(title, loc="left", fontsize=11)
         panel.set_xlabel(label, fontsize=9)
-        panel.tick_params(labelsize=8)
+        panel.tick_params(which="both", labelsize=8)
         panel.xaxis.get_major_locator().set_params(integer=True)
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(alpha=0.2)
@@ -109,7 +109,7 @@ def _block_curves(profiles: Sequence[Profile]) -> Markup | None:
     for panel, name in zip(axes, _BLOCK_CURVES):
         for profile, style in zip(profiles, _styles(len(profiles))):
             panel.plot([getattr(block, name) for block in profile.blocks], ".-", linewidth=1.2, **style)
-        panel.set_ylim(bottom=0)
+        panel.axhline(0, linewidth=0)
     return _svg(figure)
 
 

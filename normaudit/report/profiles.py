@@ -31,7 +31,7 @@ def number(value: float | None) -> str:
     if value is None or math.isnan(value):
         return ""
     if value == 0 or 0.01 <= abs(value) < 1000:
-        return f"{value:.3g}" if abs(value) >= 1 else f"{value:.2f}"
+        return f"{value:.{2 if abs(value) < 10 else 1 if abs(value) < 100 else 0}f}"
     return f"{value:.0e}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
 
 

@@ -52,6 +52,7 @@ class _Reporter:
 
 def work(job: Job, project: Project | None, task: Task, pipe: Connection, scratch: str, threads: int) -> None:
     _detach()
+    frames.stop_walks_here()
     gc.freeze()
     gc.set_threshold(50_000)
     gc.enable()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import site
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -38,8 +39,16 @@ def is_users(file: str) -> bool:
     return not installed and not is_plumbing(file)
 
 
+_outermost: list[FrameType] = []
+
+
+def stop_walks_here() -> None:
+    """A forked worker's stack still holds the launcher script, which is not the user's code."""
+    _outermost.append(sys._getframe(1))
+
+
 def walk(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
+    while frame is not None and frame not in _outermost:
         yield frame
         frame = frame.f_back
 
