@@ -134,7 +134,7 @@ def train(model, config, data, seed):
         torch.optim.SGD(parameters, 0.01, 0.9) if config.optimizer == "SGD" else torch.optim.Adam(parameters, 1e-3)
     )
     return accuracy_after(
-        model, optimizer, data, config.batch, 400 if config.norm == "none" else min(12_800 // config.batch, 2000), seed
+        model, optimizer, data, config.batch, 400 if config.norm == "none" else min(9600 // config.batch, 800), seed
     )
 
 

@@ -350,3 +350,19 @@ def test_an_agent_that_acts_in_train_mode_and_a_time_first_loop(repo):
     scan = repo.scan(".")
     assert (scan.setup("policy", "batch_size"), scan.alarms("policy")) == (64, {"bn-single-value"})
     assert (scan.setup("Steps", "batch_size"), scan.alarms("Steps")) == (64, set())
+
+
+def test_a_flag_picks_each_model_of_an_experiment_named_like_a_test(repo):
+    repo.write("nets.py", NET + NET.replace("class Net", "class Wide"))
+    repo.write(
+        "digits_test.py",
+        FIT
+        + """
+import argparse, nets
+parser = argparse.ArgumentParser()
+parser.add_argument("--type", default="net")
+fit(nets.Wide(), 3) if parser.parse_args().type == "wide" else fit(nets.Net(), 32)
+""",
+    )
+    scan = repo.scan("nets.py")
+    assert (scan.setup("Net", "batch_size"), scan.setup("Wide", "batch_size")) == (32, 3)

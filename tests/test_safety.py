@@ -146,3 +146,11 @@ def test_a_file_changed_since_the_scan_is_not_overwritten(tmp_path, two_files):
     with pytest.raises(AuditError, match="changed since"):
         writing.write_all(*two_files)
     assert sorted(path.read_bytes() for path in tmp_path.iterdir()) == [b"mine", b"old"]
+
+
+def test_a_loss_that_crashes_does_not_cost_the_set_up(repo):
+    repo.write(
+        "model.py", "import os\n" + SMALL_BATCH.replace("F.cross_entropy(model(x), y)", "(model(x), os.abort())")
+    )
+    scan = repo.scan("model.py")
+    assert (scan.status, scan.setup("Net", "batch_size")) == (1, 2)

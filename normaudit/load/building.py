@@ -83,7 +83,9 @@ class Arguments:
         if isinstance(annotation, type) and (
             dataclasses.is_dataclass(annotation) or re.search("(Config|Args|Params)$", annotation.__name__)
         ):
-            args, kwargs, _ = self.complete(annotation, (), {}, {}, fill=True)
+            listed = dataclasses.fields(annotation) if dataclasses.is_dataclass(annotation) else ()
+            unset = {f.name: stand_in(f.name) for f in listed if f.default is None and f.type in (int, "int")}
+            args, kwargs, _ = self.complete(annotation, (), {}, unset, fill=True)
             return annotation(*args, **kwargs)
         if is_config:
             config = Unknown(name, adopts=True)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from normaudit.findings import AuditError, Location
 from normaudit.load.loaders import Loader, Loaders
-from normaudit.load.runtime import Runtime
+from normaudit.load.runtime import Finished, Runtime
 from normaudit.load.search import Search, parameters_of
 from normaudit.load.sizing import fit
 from normaudit.load.subject import has_forward, materialize_lazy, parts_used_by
@@ -86,8 +86,10 @@ class Calls:
         loaders: Loaders,
         running: Callable[[nn.Module], AbstractContextManager[None]],
         wanted: Callable[[nn.Module], bool],
+        hasty: bool,
     ) -> None:
         self.runtime, self.loaders, self.running, self.wanted = runtime, loaders, running, wanted
+        self.hasty = hasty
         self.seen: list[Seen] = []
         self.step = StepRecorder(None, batch=0)
         self._answers: dict[Any, tuple[Example, Trace]] = {}
@@ -125,8 +127,15 @@ class Calls:
         learns = torch.is_grad_enabled() and any(mode for _, mode in modes)
         seen = Seen(module, frames.user_location(sys._getframe(1)), self.loaders.active, learns, modes)
         self.seen.append(seen)
+        outputs = self._outputs(seen, call)
+        if self.hasty and learns:
+            self.runtime.note_backward()
+            raise Finished
+        return outputs
+
+    def _outputs(self, seen: Seen, call: Call) -> Any:
         self.step.paused = False
-        with self.paused(), self.running(module):
+        with self.paused(), self.running(seen.module):
             seen.inputs = [self.step.op_of(tensor) for tensor in tensors_in(call)]
             try:
                 small, trace = self._run(seen, call)

@@ -94,7 +94,7 @@ class Flags:
         if (
             isinstance(default, str)
             and default in self.steering.alternatives
-            and re.search("model|arch|net", action.dest)
+            and re.search("model|arch|net|type", action.dest)
         ):
             return self.steering.alternatives[default]
         required = required and default is None

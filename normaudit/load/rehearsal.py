@@ -65,7 +65,7 @@ class Rehearsal:
         self.cluster = Cluster(job.devices)
         self.flags = Flags(job.options.script_args, job.steering)
         self.loaders = Loaders(self.runtime)
-        self.calls = Calls(self.runtime, self.loaders, self._running, self._is_wanted)
+        self.calls = Calls(self.runtime, self.loaders, self._running, self._is_wanted, job.hasty)
         arguments = Arguments(lambda: constants_near(project, job.script or project.root, job.steering.configs[:1]))
         self.construction = Construction(job, self.runtime, self.calls, arguments, audience.started)
         self.script = Script(job, project, self.runtime)

@@ -29,8 +29,8 @@ from normaudit.trace.state import seeded
 from normaudit.trace.table import Kind
 
 _ATTEMPTS = 120
-_WORK = 3e11  # multiplications, over all attempts
-_MAX_VALUES = 5_000_000
+_WORK = 1.5e11  # multiplications, over all attempts
+_MAX_VALUES = 1_000_000
 _ROLES = [
     (r"^max_", "count"),
     (r"len(gth)?s?($|_)|_sizes$", "lengths"),

@@ -108,7 +108,10 @@ class Unknown(int):
     def lower(self) -> Unknown:
         return self
 
-    upper = strip = __enter__ = __next__ = __neg__ = lower
+    upper = strip = __enter__ = __next__ = lower
+
+    def __neg__(self) -> Unknown:
+        return Unknown(self._path, self._package, -int(self))
 
     def __exit__(self, *error: Any) -> Literal[False]:
         return False

@@ -20,12 +20,6 @@ _NOT_TRAINING = re.compile(
 _MAX_SCRIPTS = 3
 
 
-def is_test_file(path: Path, root: Path) -> bool:
-    folders = path.relative_to(root).parts[:-1] if path.is_relative_to(root) else ()
-    named = path.stem.startswith("test_") or path.stem.endswith("_test") or path.name in ("conftest.py", "setup.py")
-    return named or "tests" in folders
-
-
 class Project:
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -52,6 +46,16 @@ class Project:
             return self.outline(path).text is not None
         except AuditError:
             return False
+
+    def is_test_file(self, path: Path, top: Path | None = None) -> bool:
+        """Experiments are often called `mnist_test.py` too, so the name alone does not decide."""
+        top = top or self.root
+        folders = path.relative_to(top).parts[:-1] if path.is_relative_to(top) else ()
+        named = path.stem.startswith("test_") or path.stem.endswith("_test")
+        holds_tests = (
+            named and self.is_readable(path) and re.search(r"def test_|pytest|unittest", self.outline(path).code)
+        )
+        return bool(holds_tests) or "tests" in folders or path.name in ("conftest.py", "setup.py")
 
     def outline(self, path: Path) -> Outline:
         if path not in self._outlines:
@@ -132,7 +136,7 @@ class Project:
 
     @cached_property
     def training_scripts(self) -> list[Path]:
-        paths = (outline.path for outline in self.readable if not is_test_file(outline.path, self.root))
+        paths = (outline.path for outline in self.readable if not self.is_test_file(outline.path))
         return [path for path in paths if self.is_training_script(path)]
 
     def configs_naming(self, name: str) -> list[Path]:
@@ -178,7 +182,8 @@ class Project:
     def alternatives(self, file: Path, name: str) -> dict[str, str]:
         """The names that a `--model` flag might default to, each with the name that would pick this model instead."""
         modules = {path.stem: file.stem for path in self.sources if path.parent == file.parent and path != file}
-        return modules | dict.fromkeys(self.outline(file).definitions.keys() - {name}, name)
+        siblings = self.outline(file).definitions.keys() - {name}
+        return modules | {sibling.lower(): name.lower() for sibling in siblings} | dict.fromkeys(siblings, name)
 
     def has_flags(self, script: Path) -> bool:
         return any(

@@ -33,6 +33,7 @@ class Job:
     folder: Path  # the working directory that the script expects
     build_rest: frozenset[Candidate] = frozenset()  # to be built on their own if the script does not build them
     as_main: bool = True
+    hasty: bool = False  # stop at the first call of a model, since the code after it did not finish last time
     devices: Fact = field(default_factory=Fact)
     batch_size: Fact = field(default_factory=Fact)  # of a script that was tried before
     steering: Steering = field(default_factory=Steering)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from normaudit.findings import AuditError
 from normaudit.project.candidates import ModelFinder
-from normaudit.project.index import is_test_file
 
 
 def models_using(
@@ -19,7 +18,7 @@ def models_using(
     """
     project = finder.project
     importers = [
-        o.path for o in project.readable if file in project.closure(o.path) and not is_test_file(o.path, project.root)
+        o.path for o in project.readable if file in project.closure(o.path) and not project.is_test_file(o.path)
     ]
     reached, waiting, others = {(file, definition)}, [(file, definition)], []
     while waiting and definition:

@@ -128,7 +128,9 @@ def _receive(worker: Running) -> tuple[Any, ...]:
 def _over_limit(worker: Running, limits: Limits) -> tuple[Any, ...] | None:
     import psutil
 
-    if time.monotonic() - worker.since > limits.seconds:
+    # A script that stalls outside any model gets another try, so it need not be waited for as long.
+    retried = worker.busy_with is None and worker.job.as_main and not worker.job.hasty and worker.job.script
+    if time.monotonic() - worker.since > (limits.seconds / 6 if retried else limits.seconds):
         return "crashed", f"it was still running after {limits.seconds:g} s; --timeout raises the limit"
     allowed = limits.gigabytes or 0.75 * psutil.virtual_memory().total / 1e9
     with contextlib.suppress(psutil.Error):

@@ -23,6 +23,7 @@ class Attempt(NamedTuple):
     steer: bool = False
     build_rest: bool = False
     as_main: bool = True
+    hasty: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,8 @@ def attempts_for(candidate: Candidate, project: Project) -> list[Attempt]:
     if candidate.module:
         return [Attempt(None, build_rest=True)]
     scripts = project.scripts_for(candidate.file, candidate.name) if candidate.name else []
-    steered = []
-    if scripts and (project.configs_naming(candidate.name) or project.has_flags(scripts[0])):
-        steered = (
-            [Attempt(scripts[0], steer=True)]
-            if scripts[0] != candidate.file or project.configs_naming(candidate.name)
-            else []
-        )
+    steerable = scripts and (project.configs_naming(candidate.name) or project.has_flags(scripts[0]))
+    steered = [Attempt(scripts[0], steer=True)] if steerable else []
     attempts = [Attempt(script) for script in scripts[:1]] + steered + [Attempt(script) for script in scripts[1:]]
     if attempts == [Attempt(candidate.file)]:
         attempts = []
@@ -102,9 +98,9 @@ class Schedule:
                     continue  # it travels with the file's named models
             options = self.options_for(candidate)
             hint = self.batch_sizes.get(candidate, Fact()) if attempt.build_rest else Fact()
-            groups[project.root, attempt[:2], attempt.as_main, attempt.steer and candidate, repr(options), hint].append(
-                candidate
-            )
+            groups[
+                project.root, attempt._replace(build_rest=False), attempt.steer and candidate, repr(options), hint
+            ].append(candidate)
         jobs = []
         for (*_, hint), wanted in groups.items():
             project, attempt = self.projects[wanted[0]], self.waiting[wanted[0]][0]
@@ -121,6 +117,7 @@ class Schedule:
                     job,
                     build_rest=last_tries,
                     as_main=attempt.as_main,
+                    hasty=attempt.hasty,
                     crashed=frozenset(self.crashed),
                     batch_size=hint,
                 )
@@ -183,6 +180,10 @@ class Schedule:
         if culprit and culprit not in self.crashed:
             self.crashed.add(culprit)
             self._settle(worker, culprit, culprit.name, None, AuditError(reason, culprit.location))
+        elif job.as_main and not job.hasty and job.script:
+            for candidate in set(job.wanted) & set(self.waiting):
+                if self.waiting[candidate][0].script == job.script:
+                    self.waiting[candidate][0] = self.waiting[candidate][0]._replace(hasty=True)
         elif job.build_rest and job.as_main and any(c.name and c in self.waiting for c in job.build_rest):
             for candidate in job.build_rest & set(self.waiting):
                 self.waiting[candidate] = [Attempt(job.script, build_rest=True, as_main=False)]

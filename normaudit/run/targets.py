@@ -12,7 +12,7 @@ from normaudit.catalogue import unknown_name
 from normaudit.findings import AuditError, Location, ModelReport, relative_path
 from normaudit.project.candidates import Candidate, ModelFinder
 from normaudit.project.files import SOURCE_SUFFIXES, find_root
-from normaudit.project.index import Project, is_test_file
+from normaudit.project.index import Project
 
 _MAY_DEFINE_MODELS = re.compile(r"\b(torch|nn|timm|transformers|lightning|forward)\b")
 
@@ -103,7 +103,7 @@ def _add_folder(targets: Targets, folder: Path, excluded: Callable[[Path], bool]
         project = targets.projects[folder] = Project(folder)
         finder, inside = ModelFinder(project), project.sources
     found: list[Candidate] = []
-    for path in dict.fromkeys(p.resolve() for p in inside if not is_test_file(p, folder) and not excluded(p)):
+    for path in dict.fromkeys(p.resolve() for p in inside if not project.is_test_file(p, folder) and not excluded(p)):
         try:
             outline = project.outline(path)
             if _MAY_DEFINE_MODELS.search(outline.text) or project.is_training_script(path):
