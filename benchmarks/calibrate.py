@@ -156,6 +156,8 @@ def measure(known, config):
         "accuracy": earlier.get("accuracy")
         or statistics.mean(train(subject_for(config, s).model, config, DATA, s) for s in SEEDS),
     }
+    if rules and earlier.get("rules") == rules and not ARGS.refix:
+        return earlier
     if rules:
         first = fix_live(subject_for(config, 0), Request(), Measures(timing=False))
         result["changes"] = list(first.changes)
@@ -231,7 +233,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=DEBIAN_FASHION_MNIST)
     parser.add_argument("--results", type=Path, help="a file that keeps training results between runs")
-    args = parser.parse_args()
+    parser.add_argument("--refix", action="store_true", help="plan the stored fixes again")
+    ARGS = args = parser.parse_args()
     DATA = fashion_mnist(args.data)
     stored = json.loads(args.results.read_text()) if args.results and args.results.exists() else {}
     configs, measured = configurations(), {}

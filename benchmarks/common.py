@@ -69,6 +69,7 @@ def accuracy_after(model, optimizer, data, batch, steps, seed, schedule=None):
     """Eval-mode accuracy on the test images. A run that diverges scores as chance."""
     x, y, test_x, test_y = map(torch.from_numpy, data)
     generator = torch.Generator().manual_seed(seed)
+    torch.set_flush_denormal(True)  # a vanishing signal would otherwise run many times slower
     model.train()
     for _ in range(steps):
         rows = torch.randint(len(x), (batch,), generator=generator)

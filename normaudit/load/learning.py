@@ -183,7 +183,9 @@ class Evidence:
             return next((constant.location for constant in named if constant.value == value), None)
 
         rows = training.rows if training else None
-        if loader and loader.batch_size:
+        if loader and loader.batch_size == 1 and loader.own_collate and not loader.delivered:
+            named, rows = [constant for constant in named if constant.value > 1], None  # its items may be whole batches
+        elif loader and loader.batch_size:
             size, views = loader.batch_size, Fact()
             if (
                 training

@@ -34,6 +34,7 @@ class Loader:
     size: int | None
     location: Location | None
     for_training: int  # positive if it looks like the training loader, negative if not
+    own_collate: bool
     delivered: int | None = None  # the samples in the batch that it gave, if that was real data
 
 
@@ -94,6 +95,7 @@ class Loaders:
             self._size(loader) if given.get("sampler") is None and sampler is None else None,
             frames.location_of(callers[0]) if callers else None,
             score,
+            given.get("collate_fn") is not None,
         )
 
     def _size(self, loader: Any) -> int | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
-from typing import Literal
+from typing import Literal, TypeGuard
 
 from normaudit.nn.norms import ChannelLayerNorm
 from normaudit.nn.swap import group_norm, replace_batch_norm
@@ -59,10 +59,11 @@ def write_swaps(source: ModelSource, swaps: list[SwapNorm], style: Style) -> Non
         _convert_afterwards(source, later, swaps)
     if frozen:
         _freeze(source, frozen, swaps)
+    holders = {part.kind for path, part in source.parts.items() if any(is_within(one.path, path) for one in swaps)}
     for change in {
         (change.old, change.to): change for change in swaps if source.parts[change.path].is_batch_norm
     }.values():
-        _mend_class_tests(source, change)
+        _mend_class_tests(source, change, holders)
 
 
 def _new_call(file: SourceFile, call: ast.Call, changes: list[SwapNorm]) -> str:
@@ -211,11 +212,12 @@ def _freeze(source: ModelSource, frozen: list[SwapNorm], swaps: list[SwapNorm]) 
     file.insert_after(start, file.with_nn(method))
 
 
-def _mend_class_tests(source: ModelSource, change: SwapNorm) -> None:
+def _mend_class_tests(source: ModelSource, change: SwapNorm, holders: set[str]) -> None:
     """Init loops and optimizer groups that pick BatchNorm must pick its replacement too."""
     new = _class_name(change)
     for file in source.workspace.editable(source.executed):
-        for node in ast.walk(file.tree):
+        concerned = (top for top in file.tree.body if not _is_layer_class(top) or top.name in holders)
+        for node in (node for top in concerned for node in ast.walk(top)):
             if isinstance(node, ast.Call) and last_name(node) == "isinstance" and len(node.args) == 2:
                 tested = node.args[1]
                 names = [last_name(part) for part in (tested.elts if isinstance(tested, ast.Tuple) else [tested])]
@@ -235,6 +237,12 @@ def _mend_class_tests(source: ModelSource, change: SwapNorm) -> None:
                         )
             elif isinstance(node, ast.Compare) and len(node.ops) == 1 and file.span(node) not in file.edits:
                 _mend_comparison(file, node, change.old, new)
+
+
+def _is_layer_class(node: ast.stmt) -> TypeGuard[ast.ClassDef]:
+    return isinstance(node, ast.ClassDef) and any(
+        isinstance(part, Function) and part.name == "forward" for part in node.body
+    )
 
 
 def _mend_comparison(file: SourceFile, node: ast.Compare, old: str, new: str) -> None:
