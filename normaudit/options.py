@@ -24,7 +24,7 @@ class InputSpec:
     @classmethod
     def parse(cls, text: str) -> InputSpec:
         match = re.fullmatch(
-            r"\s*(scalar|[1-9]\d*(?:\s*[xX,\u00d7]\s*[1-9]\d*)*)(?:[\s:,]+(?:torch\.)?(\w+))?\s*", text
+            r"\s*(scalar|[1-9]\d*(?:\s*[xX,\u00d7]\s*[1-9]\d*)*)(?:[\s:,@]+(?:torch\.)?(\w+))?\s*", text
         )
         dtype = _DTYPE_ALIASES.get(match[2], match[2] or "float32") if match else None
         if not match or dtype not in _DTYPES:

@@ -106,3 +106,8 @@ def test_input_specs():
     for text in ("3x0", "x", "3:text", "99999x99999x99999"):
         with pytest.raises(AuditError):
             InputSpec.parse(text)
+
+
+def test_a_machine_format_shows_bad_usage_too(repo):
+    scan = repo.scan("absent.py")
+    assert scan.status == 2 and "does not exist" in scan.models[0]["reason"]

@@ -161,3 +161,8 @@ def test_trial_is_reported(repo):
     repo.write("model.py", SMALL_BATCH)
     output = repo.run("fix", "model.py", "--trial").stdout
     assert "passed    can overfit a small batch" in output and "eval loss" in output
+
+
+def test_a_librarys_model_is_checked_in_memory(repo):
+    done = repo.run("fix", "torchvision.models:shufflenet_v2_x0_5", "--to", "gn")
+    assert done.returncode == 0 and "A library is never edited" in done.stdout

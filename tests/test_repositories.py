@@ -366,3 +366,10 @@ fit(nets.Wide(), 3) if parser.parse_args().type == "wide" else fit(nets.Net(), 3
     )
     scan = repo.scan("nets.py")
     assert (scan.setup("Net", "batch_size"), scan.setup("Wide", "batch_size")) == (32, 3)
+
+
+def test_a_model_does_not_borrow_anothers_batch_size(project):
+    project.write("models.py", NET + NET.replace("class Net", "class Other"))
+    project.write("train.py", "from loop import fit\nfrom models import Net\n\nfit(Net(), batch_size=2)\n")
+    scan = project.scan("models.py")
+    assert (scan.setup("Net", "batch_size"), scan.setup("Other", "batch_size")) == (2, None)

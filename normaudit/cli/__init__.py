@@ -10,6 +10,7 @@ def main() -> None:
     # Collecting garbage while torch is imported, and tearing it down at exit, would cost a third of a scan.
     gc.disable()
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # idle threads that spin make parallel CI jobs crawl
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # the usual check would keep CUDA from forked workers
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

@@ -54,6 +54,8 @@ def fix(
         )
         done = fixer.run(Request(to.value, groups, for_source=True))
 
+    if write and not done.edited and any(result.changes for result in done.results):
+        raise AuditError("the model is a library's, which is never edited; run fix on the file that builds it")
     written = sorted(done.edited) if write and not done.failures else []
     if done.checkpoint and (weights_out or written):
         weights_out = weights_out or _free_name(Path(str(weights or "weights")))

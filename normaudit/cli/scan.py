@@ -69,10 +69,16 @@ def scan(
         raise AuditError(f"--output would overwrite the source file {output}")
     if baseline and (baseline.exists() or not update_baseline):
         gate.with_baseline(Report(()), baseline, root)  # refuses a wrong file before any work is done
-    with progress_line() as progress:
-        report, files = scan_targets(
-            targets_or_default(session, targets), config, session.limits, progress, not no_cache
-        )
+    named = targets_or_default(session, targets)
+    try:
+        with progress_line() as progress:
+            report, files = scan_targets(named, config, session.limits, progress, not no_cache)
+    except AuditError as error:
+        if form is Format.text:
+            raise
+        # Whatever reads the document must see the failure too.
+        text.line(console(stderr=True), f"error: {error}")
+        report, files = Report((ModelReport(" ".join(named), error.location, "failed", error.message),)), []
     report = gate.selected(gate.with_suppressions(report, files), chosen, ignored, config.severity)
     if baseline:
         if update_baseline and not (report.incomplete and baseline.exists()):

@@ -130,7 +130,10 @@ class Evidence:
         identities = {id(parameter) for parameter in model.parameters()}
         optimizer = next((fact for fact, owned in self.optimizers if owned.keys() & identities), Fact())
         loader = training.loader if training and (training.loader or training.rows) else self.loader
-        batch_size, views = self._batch(training, loader, bool(optimizer.value))
+        if self._trains_a_model and not calls and not optimizer.value:
+            loader, batch_size, views = None, Fact(), Fact()
+        else:
+            batch_size, views = self._batch(training, loader, bool(optimizer.value))
         if batch_size.value and parallel.value == "DataParallel" and devices.value:
             each = -(-batch_size.value // devices.value)
             batch_size = Fact(
@@ -167,9 +170,13 @@ class Evidence:
             pretrained=Fact(True, loaded.site.location if loaded.site else None) if loaded else Fact(),
         )
 
+    @property
+    def _trains_a_model(self) -> bool:
+        """Then its batch size is that model's, and says nothing about the others."""
+        return self.stepped and any(seen.learns for seen in self.calls)
+
     def batch_size(self) -> Fact:
-        training = next((seen for seen in self.calls if seen.learns), None)
-        found = self._batch(training, training.loader if training else self.loader, bool(self.optimizers))[0]
+        found = Fact() if self._trains_a_model else self._batch(None, self.loader, False)[0]
         return (
             replace(found, note="the training script's, though it was not seen to build this model")
             if found.value

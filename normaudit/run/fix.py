@@ -49,6 +49,8 @@ class SourceFixer:
         self.planned: list[Outcome] = []
 
     def run(self, request: Request) -> SourceFix:
+        if any(candidate.module for candidate in self.targets.candidates):
+            return self._in_memory(request)
         stamps = {
             path: path.stat().st_ctime_ns for project in self.targets.projects.values() for path in project.sources
         }
@@ -85,6 +87,13 @@ class SourceFixer:
                     )
                     return SourceFix(results, failures, originals, edited, checkpoint)
         return SourceFix(tuple(replace(r, changes=(), notes=()) for r in first or ()), failures, {}, {})
+
+    def _in_memory(self, request: Request) -> SourceFix:
+        if not all(candidate.module for candidate in self.targets.candidates):
+            raise AuditError("fix takes either files or package.module:callable targets, not both at once")
+        outcomes = self._schedule(partial(tasks.fix_in_memory, request=request, measures=self.measures)).run()
+        failures = tuple(failure(outcome) for outcome in outcomes if outcome.error)
+        return SourceFix(tuple(outcome.result for outcome in outcomes if outcome.result), failures, {}, {})
 
     def _schedule(self, task: Callable[..., object]) -> Schedule:
         return Schedule(

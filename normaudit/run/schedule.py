@@ -145,8 +145,11 @@ class Schedule:
         self.progress(len(self.projects) - len(self.waiting), len(self.projects), text)
 
     def _on_batch_size(self, worker: Running, batch_size: Fact) -> None:
-        for candidate in worker.job.wanted if batch_size.value else ():
-            self.batch_sizes.setdefault(candidate, batch_size)
+        job = worker.job
+        for candidate in job.wanted if batch_size.value and job.script else ():
+            project = self.projects[candidate]
+            if candidate.file in project.closure(job.script or job.root) or project.configs_naming(candidate.name):
+                self.batch_sizes.setdefault(candidate, batch_size)
 
     def _on_stopped(self, worker: Running, error: AuditError, is_usage: bool) -> None:
         if is_usage:

@@ -13,12 +13,12 @@ from normaudit.load.subject import Subject, copy_of
 from normaudit.probe import profiler
 from normaudit.probe.devices import choose_device, on_device
 from normaudit.probe.examination import examine
-from normaudit.results import Profile
+from normaudit.results import FixResult, Profile
 from normaudit.rewrite.changes import Part, Plan
 from normaudit.rewrite.planner import Request, parts_of
 from normaudit.rules.engine import audit, judge
 from normaudit.trace.state import seeded
-from normaudit.verify.fixer import Measures, Version, examined, make_plan, measure, rewritten
+from normaudit.verify.fixer import Measures, Version, examined, fix_live, make_plan, measure, rewritten
 
 _CPU_BATCH = 8
 _GPU_BATCH = 64
@@ -73,6 +73,13 @@ def plan_fix(subject: Subject, request: Request, measures: Measures) -> Planned:
         torch.serialization.save(rewritten(original, plan, example, keep_going=True).state_dict(), buffer)
         checkpoint = buffer.getvalue()
     return Planned(plan, before, parts, subject.files, checkpoint)
+
+
+def fix_in_memory(subject: Subject, request: Request, measures: Measures) -> FixResult:
+    """For a library's model, which has no source of the user's to edit."""
+    result = fix_live(subject, replace(request, for_source=False), measures)
+    advice = f'A library is never edited: call normaudit.fix(model, to="{request.to}"), or fix the file that builds it.'
+    return replace(result, model=None, notes=(*result.notes, advice))
 
 
 def measure_edited(subject: Subject, measures: Measures) -> Version:
