@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
@@ -129,9 +129,8 @@ def model_command(command: Callable[..., int]) -> Callable[..., None]:
     """Adds the shared options to a command, whose first parameter receives them as a `Session`."""
 
     def parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-        hints = get_type_hints(function, localns={"Session": Any}, include_extras=True)
-        listed = inspect.signature(function).parameters.values()
-        return [p.replace(annotation=hints[p.name], kind=p.KEYWORD_ONLY) for p in listed]
+        listed = inspect.signature(function, eval_str=True).parameters.values()
+        return [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in listed]
 
     shared, own = parameters(_session), parameters(command)[1:]
 
