@@ -62,7 +62,7 @@ def run(job):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=DEBIAN_FASHION_MNIST)
-    parser.add_argument("--samples", type=int, default=30_000)
+    parser.add_argument("--samples", type=int, default=6000)
     ARGS = parser.parse_args()
     DATA = fashion_mnist(ARGS.data, train=30_000, test=5_000)
     usual = [

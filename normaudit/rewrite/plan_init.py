@@ -14,6 +14,7 @@ from normaudit.trace.origins import init_of
 from normaudit.trace.queries import bias_of, downstream, fan_in, is_weightless, weights_of
 from normaudit.trace.table import Kind, Trait
 
+_OVERSIZED_GAIN = 5
 ZEROS = "nn.init.zeros_({w})"
 
 
@@ -72,6 +73,16 @@ def reinitialize(examination: Examination, finding: Finding, ops: list[Op], stre
         if bias and examination.weights(bias).rms > 0.3:
             changes.append(_change(bias, ZEROS, finding))
     return changes
+
+
+def oversized_layers(examination: Examination) -> list[Op]:
+    layers = (
+        op for op in examination.trace.layers if op.kind in (Kind.LINEAR, Kind.CONV) and op in examination.on_main_path
+    )
+    plain = (
+        op for op in layers if op.weight and op.weight.kind is Kind.PARAMETER and not examination.is_pretrained(op)
+    )
+    return [op for op in plain if examination.weights(weights_of(op)[0]).rms * fan_in(op) ** 0.5 > _OVERSIZED_GAIN]
 
 
 def _first_values(examination: Examination, parameter: Op, finding: Finding) -> Reinitialize:

@@ -265,6 +265,8 @@ class Planner:
         if vanishes:  # the layers after the run's last activation were built the same way
             whole = next((run.layers for run in self.examination.runs if run.layers[: len(ops)] == tuple(ops)), ops)
             ops = [*ops, *(op for op in whole[len(ops) :] if type(op.module) is type(ops[-1].module))]
+        if finding.rule == "saturated-activation":  # squashing hides how large the later layers' weights are too
+            ops = list(dict.fromkeys([*ops, *plan_init.oversized_layers(self.examination)]))
         sigmoids = [
             a
             for op in ops
