@@ -116,7 +116,9 @@ class Outline:
 
 
 def _starts_work(node: ast.stmt) -> bool:
-    call = node.value if isinstance(node, ast.Expr | ast.Assign) else None
-    return isinstance(call, ast.Call) and bool(
-        re.search(r"train|fit$|backward|main|^run|^step$|learn|CLI$", last_name(call))
+    calls = (
+        (part for part in ast.walk(node) if isinstance(part, ast.Call))
+        if isinstance(node, ast.Expr | ast.Assign)
+        else ()
     )
+    return any(re.search(r"train|fit$|backward|main|^run|^step$|learn|CLI$", last_name(call)) for call in calls)
