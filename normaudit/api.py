@@ -11,7 +11,7 @@ from torch import fx, nn
 
 from normaudit.catalogue import rule_names, unknown_name
 from normaudit.findings import AuditError, Fact, Report, Severity
-from normaudit.load.subject import Subject, find_example, live_subject, materialize_lazy
+from normaudit.load.subject import Subject, find_example, has_lazy, live_subject, materialize_lazy
 from normaudit.options import Options
 from normaudit.probe import profiler
 from normaudit.probe.devices import choose_device
@@ -110,7 +110,8 @@ def fix(
         device=device,
     )
     with seeded():
-        materialize_lazy(subject.model, subject.example or find_example(subject.model))
+        if has_lazy(subject.model):
+            materialize_lazy(subject.model, subject.example or find_example(subject.model))
         return fix_live(subject, Request(to, groups), Measures(timing, trial))
 
 

@@ -34,7 +34,7 @@ class Withheld(OrderedDict[str, Any]):
 
 
 def _pretrained_here() -> Init:
-    caller = next((f for f in frames.walk(sys._getframe(1)) if frames.is_users(f.f_code.co_filename)), None)
+    caller = frames.user_frame(sys._getframe(1))
     building = any(
         f.f_code.co_name == "__init__" and isinstance(frames.receiver(f), nn.Module) for f in frames.walk(caller)
     )

@@ -114,7 +114,7 @@ class Runtime:
 
     def is_expected(self, error: BaseException) -> bool:
         """Whether the user's code that is running would catch this."""
-        caller = next((f for f in frames.walk(sys._getframe(1)) if frames.is_users(f.f_code.co_filename)), None)
+        caller = frames.user_frame(sys._getframe(1))
         return caller is not None and self._is_handled(error, caller)
 
     def _is_handled(self, error: BaseException, start: types.FrameType) -> bool:

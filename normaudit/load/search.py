@@ -159,9 +159,7 @@ class Search:
                 values[slot.name] = (
                     {**values.get(slot.name, {}), slot.key: value} if isinstance(slot.key, str) else value
                 )
-        example = Example((as_call(self.parameters, values, self.method),), self.axis, guessed=True)
-        like = next((p for p in self.model.parameters() if p.is_floating_point()), torch.zeros(()))
-        return example.map(lambda t, _: t.to(like.device, like.dtype if t.is_floating_point() else None))
+        return Example((as_call(self.parameters, values, self.method),), self.axis, guessed=True).suited_to(self.model)
 
     def _value(self, slot: Slot, main: Slot) -> Any:
         channels_first = len(main.shape) > 2 or (

@@ -159,9 +159,8 @@ class Stage(TorchFunctionMode):
             and first.shape == waiting[1].shape
         ):
             averages = in_place and name in ("add", "lerp") and first.numel() > 1_000_000
-            if (name == "copy" or averages) and first._base is waiting[
-                1
-            ]._base is None:  # a moving average starts as a copy
+            # A moving average starts as a copy.
+            if (name == "copy" or averages) and first._base is waiting[1]._base is None:
                 return deferred.defer(first, like=waiting[1])
         if len(tensors) == 1 and first is waiting[0]:
             rest = args[1:]

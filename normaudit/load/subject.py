@@ -118,9 +118,13 @@ def find_example(model: nn.Module, run: Run | None = None) -> Example:
     raise AuditError("the model has no forward method, and none of its other methods could be run")
 
 
+def has_lazy(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
+
+
 def materialize_lazy(model: nn.Module, example: Example) -> None:
     """Lazy modules take their sizes from a first run, which the recorder would undo."""
-    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+    if has_lazy(model):
         modes = [(module, module.training) for module in model.modules()]
         with seeded(), torch.no_grad():
             try:

@@ -13,7 +13,7 @@ from torch import nn
 
 from normaudit.findings import AuditError, Fact, Location, Setup
 from normaudit.load.sizing import Run, fit
-from normaudit.load.subject import Subject, example_of_parts, find_example, materialize_lazy
+from normaudit.load.subject import Subject, example_of_parts, find_example, has_lazy, materialize_lazy
 from normaudit.options import Thresholds
 from normaudit.probe import experiments, learnability, sequence, signal
 from normaudit.probe.devices import check_memory
@@ -206,7 +206,7 @@ def examine(subject: Subject, histograms: bool = False) -> Iterator[Examination]
     """Probes a model in train mode. It is put back as it was on the way out."""
     model = subject.model
     example, obstacle = subject.example, None
-    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+    if has_lazy(model):
         example = example or find_example(model)
         materialize_lazy(model, example)
     with preserved(model), torch.enable_grad():
@@ -235,7 +235,7 @@ def _working_example(subject: Subject, example: Example | None, run: Run) -> tup
     failure = None
     for source in ([example] if example else []) + ([] if subject.input_is_given else [None]):
         try:
-            fitted, trace = fit(model, _probeable(model, source) if source else find_example(model, run), run)
+            fitted, trace = fit(model, source.suited_to(model) if source else find_example(model, run), run)
         except AuditError as error:
             failure = failure or error
             continue
@@ -250,15 +250,6 @@ def _working_example(subject: Subject, example: Example | None, run: Run) -> tup
     assert failure
     advice = "" if "needs" in failure.message else "; give one sample's shape with --input, or real batches with --data"
     raise AuditError(failure.message + advice, failure.location)
-
-
-def _probeable(model: nn.Module, example: Example) -> Example:
-    like = next((p for p in model.parameters() if p.is_floating_point()), torch.zeros(()))
-    halves = (torch.float16, torch.bfloat16)
-    typed = example.map(
-        lambda t, _: t.to(like.dtype) if t.dtype in halves or (example.guessed and t.is_floating_point()) else t
-    )
-    return typed.to(like.device)
 
 
 def _make_probeable(model: nn.Module) -> dict[str, float]:

@@ -22,7 +22,7 @@ from normaudit.trace import frames
 from normaudit.trace.example import Example, outputs_in
 from normaudit.trace.graph import Op, Trace
 from normaudit.trace.norms import has_learnt_statistics
-from normaudit.trace.queries import Block, is_affine, keeps_values, residual_blocks, weights_of
+from normaudit.trace.queries import Block, computed_by, is_affine, keeps_values, residual_blocks, weights_of
 from normaudit.trace.recorder import record
 from normaudit.trace.table import Kind
 
@@ -154,9 +154,8 @@ def class_scores(trace: Trace, setup: Setup) -> Tensor | None:
     op, scores = trace.outputs[0], outputs_in(trace.result)[0]
     if not scores.is_floating_point() or scores.ndim < 2 or op.units < 2 or (scores.ndim > 3 and not setup.loss.value):
         return None
-    while keeps_values(op) and op.sources:
-        op = op.source
-    scores = scores.movedim(trace.outputs[0].channel_dim, -1).flatten(0, -2).float()
+    scores = scores.movedim(op.channel_dim, -1).flatten(0, -2).float()
+    op = computed_by(op)
     if op.name == "softmax":
         return scores.clamp(min=1e-30).log()
     return None if op.kind is Kind.ACTIVATION else scores

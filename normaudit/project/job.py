@@ -40,6 +40,10 @@ class Job:
     crashed: frozenset[Candidate] = frozenset()
     overlay: Mapping[str, bytes] = field(default_factory=dict)  # edited files to run in place of those on disk
 
+    @property
+    def can_retry_hastily(self) -> bool:
+        return self.script is not None and self.as_main and not self.hasty
+
 
 def plan_job(
     project: Project, script: Path | None, wanted: tuple[Candidate, ...], options: Options, steer: bool

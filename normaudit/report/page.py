@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from normaudit.report import profiles as text
 from normaudit.report.fixes import trial_verdict
-from normaudit.results import FixResult, Profile, Row, Trial, align
+from normaudit.results import FixResult, Profile, Row, Trial
 
 _COLOURS = ("#c2571a", "#1f6fb2")
 _MARK = "#c0262d"
@@ -140,9 +140,7 @@ def to_html(sections: Sequence[Sequence[Profile]], fixes: Sequence[FixResult] = 
     environment.filters.update(number=text.number, share=text.share, bars=_bars)
     views = []
     for number, profiles in enumerate(sections):
-        pairs: Sequence[Sequence[Row | None]] = (
-            align(*profiles) if len(profiles) == 2 else [(row,) for row in profiles[0].rows]
-        )
+        pairs = text.side_by_side(profiles)
         fix = fixes[number] if fixes else None
         views.append(
             {

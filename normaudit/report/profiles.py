@@ -69,6 +69,10 @@ def _cell(text: str, width: int) -> str:
     return text + " " * (width - Text(text).cell_len)
 
 
+def side_by_side(profiles: Sequence[Profile]) -> list[tuple[Row | None, ...]]:
+    return [*align(*profiles)] if len(profiles) == 2 else [(row,) for row in profiles[0].rows]
+
+
 def _thinned(pairs: list[tuple[Row | None, ...]], most: int) -> list[tuple[Row | None, ...]]:
     if len(pairs) <= most:
         return pairs
@@ -85,9 +89,7 @@ def _thinned(pairs: list[tuple[Row | None, ...]], most: int) -> list[tuple[Row |
 
 
 def print_table(console: Console, profiles: Sequence[Profile], most: int) -> None:
-    pairs: list[tuple[Row | None, ...]] = (
-        [*align(*profiles)] if len(profiles) == 2 else [(row,) for row in profiles[0].rows]
-    )
+    pairs = side_by_side(profiles)
     shown = _thinned(pairs, most)
     titles = (
         ("std", "sample var", "dead", "std", "sample var", "dead")

@@ -14,7 +14,7 @@ from normaudit.rewrite.changes import Convert
 from normaudit.rewrite.plan_norms import BatchNorm, Unsafe, fused_functions, norm_calls
 from normaudit.trace.activations import function_of, is_gate, is_swish
 from normaudit.trace.graph import Op
-from normaudit.trace.queries import Block, consumers, downstream, keeps_values
+from normaudit.trace.queries import Block, computed_by, consumers, downstream, keeps_values
 from normaudit.trace.table import Kind
 
 ALPHA = 0.2
@@ -95,9 +95,7 @@ def plan_normalizer_free(examination: Examination) -> Convert:
 
 
 def _is_rectified(op: Op) -> bool:
-    while (keeps_values(op) or op.kind is Kind.POOL) and op.sources:
-        op = op.source
-    return op.kind is Kind.ACTIVATION
+    return computed_by(op, lambda other: keeps_values(other) or other.kind is Kind.POOL).kind is Kind.ACTIVATION
 
 
 def _branch_end(block: Block) -> Op | None:

@@ -117,14 +117,10 @@ class Planner:
                         raise Unsafe("there is no safe automatic repair")
                     continue
                 ops = [self.examination.trace.ops[index] for index in finding.remedy.ops]
-                taken = {
-                    (type(change), change.path, getattr(change, "name", None), getattr(change, "call", None))
-                    for change in self.plan.changes
-                }
+                taken = set(map(_target, self.plan.changes))
                 for change in getattr(self, f"_{finding.remedy.action}")(finding, ops):
-                    key = (type(change), change.path, getattr(change, "name", None), getattr(change, "call", None))
-                    if key not in taken:
-                        taken.add(key)
+                    if _target(change) not in taken:
+                        taken.add(_target(change))
                         self.plan.changes.append(change)
             except Unsafe as reason:
                 self.plan.decline(str(reason), finding)
@@ -313,6 +309,10 @@ class Planner:
             )
         self.plan.notes = list(dict.fromkeys(notes))
         return self.plan
+
+
+def _target(change: Change) -> tuple[Any, ...]:
+    return type(change), change.path, getattr(change, "name", None), getattr(change, "call", None)
 
 
 def _is_layer_of(op: Op) -> bool:

@@ -77,7 +77,6 @@ def _conversion(change: Convert, file: SourceFile, variable: str) -> str:
 def _write_repair(source: ModelSource, changes: list[Change]) -> list[Change]:
     inits = [change for change in changes if isinstance(change, Reinitialize)]
     others = [change for change in changes if not isinstance(change, Reinitialize)]
-    # Innermost calls first, so that an outer edit takes in their text.
     for change in others:
         if isinstance(change, SetArgument):
             _check_whole_line(source, change, others)

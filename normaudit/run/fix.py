@@ -12,7 +12,7 @@ from normaudit.findings import AuditError, ModelReport
 from normaudit.project.config import Config
 from normaudit.project.gate import is_wanted
 from normaudit.project.sharing import models_using
-from normaudit.results import Check, FixResult
+from normaudit.results import FixResult
 from normaudit.rewrite.changes import Plan
 from normaudit.rewrite.plan_norms import Unsafe
 from normaudit.rewrite.planner import Request
@@ -24,6 +24,7 @@ from normaudit.run.pool import Limits
 from normaudit.run.scan import failure, is_unused
 from normaudit.run.schedule import Outcome, Progress, Schedule
 from normaudit.run.targets import find_targets
+from normaudit.verify.checks import did_not_run
 from normaudit.verify.fixer import Measures, compare, result_of
 
 
@@ -150,7 +151,7 @@ class SourceFixer:
                 results.append(result_of(plan, before, None, ()))
             elif again is None or again.error:
                 reason = str(again.error) if again else "the edited script no longer builds the model"
-                results.append(result_of(plan, before, None, (Check("runs in both modes", False, reason),)))
+                results.append(result_of(plan, before, None, did_not_run(reason)))
             else:
                 results.append(result_of(plan, before, again.result, compare(before, again.result, plan.changes)))
         return tuple(results)

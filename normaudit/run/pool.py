@@ -129,7 +129,7 @@ def _over_limit(worker: Running, limits: Limits) -> tuple[Any, ...] | None:
     import psutil
 
     # A script that stalls outside any model gets another try, so it need not be waited for as long.
-    retried = worker.busy_with is None and worker.job.as_main and not worker.job.hasty and worker.job.script
+    retried = worker.busy_with is None and worker.job.can_retry_hastily
     if time.monotonic() - worker.since > (limits.seconds / 6 if retried else limits.seconds):
         return "crashed", f"it was still running after {limits.seconds:g} s; --timeout raises the limit"
     allowed = limits.gigabytes or 0.75 * psutil.virtual_memory().total / 1e9

@@ -183,7 +183,7 @@ class Schedule:
         if culprit and culprit not in self.crashed:
             self.crashed.add(culprit)
             self._settle(worker, culprit, culprit.name, None, AuditError(reason, culprit.location))
-        elif job.as_main and not job.hasty and job.script:
+        elif job.can_retry_hastily:
             for candidate in set(job.wanted) & set(self.waiting):
                 if self.waiting[candidate][0].script == job.script:
                     self.waiting[candidate][0] = self.waiting[candidate][0]._replace(hasty=True)

@@ -65,7 +65,7 @@ def plan_fix(subject: Subject, request: Request, measures: Measures) -> Planned:
     parts = parts_of(subject.model)
     with examined(subject) as examination:
         before = measure(examination, measures)
-        plan = make_plan(examination, request, original)
+        plan = make_plan(examination, before, request, original)
         example = examination.example.to(torch.device("cpu"))
     checkpoint = None
     if subject.options.weights and plan.changes:

@@ -116,6 +116,15 @@ class Example:
     def to(self, device: torch.device) -> Example:
         return self.map(lambda tensor, _: tensor.to(device))
 
+    def suited_to(self, model: nn.Module) -> Example:
+        """On the model's device. Guessed and half-precision values also take on its precision."""
+        like = next((p for p in model.parameters() if p.is_floating_point()), torch.zeros(()))
+        halves = (torch.float16, torch.bfloat16)
+        typed = self.map(
+            lambda t, _: t.to(like.dtype) if t.dtype in halves or (self.guessed and t.is_floating_point()) else t
+        )
+        return typed.to(like.device)
+
     def take(self, rows: Tensor) -> Example:
         return self.map(lambda t, dim: t if dim is None else t.index_select(dim, rows.to(t.device)))
 

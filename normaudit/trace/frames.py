@@ -57,8 +57,13 @@ def location_of(frame: FrameType) -> Location:
     return Location(frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno)
 
 
+def user_frame(frame: FrameType | None) -> FrameType | None:
+    return next((f for f in walk(frame) if is_users(f.f_code.co_filename)), None)
+
+
 def user_location(frame: FrameType | None) -> Location | None:
-    return next((location_of(f) for f in walk(frame) if is_users(f.f_code.co_filename)), None)
+    caller = user_frame(frame)
+    return location_of(caller) if caller else None
 
 
 def receiver(frame: FrameType) -> object:

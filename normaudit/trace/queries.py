@@ -60,6 +60,13 @@ def producers(op: Op, through: Test = keeps_values) -> list[Op]:
     return [source for source in upstream(op, through) if source.from_input and not through(source)]
 
 
+def computed_by(op: Op, through: Test = keeps_values) -> Op:
+    """The op itself, or the nearest one before it that did more than pass values on."""
+    while through(op) and op.sources:
+        op = op.source
+    return op
+
+
 def descends(op: Op, ancestor: Op) -> bool:
     return op is ancestor or any(o is ancestor for o in upstream(op, lambda o: o.index > ancestor.index))
 

@@ -30,13 +30,14 @@ _NEW_NORM = {
     "frozen": "frozen_batch_norm",
 }
 _NORMS = {"batch_norm", *_NEW_NORM.values()}
+_RUNS = "runs in both modes"
 _INDEPENDENT = 1e-3
 _HEALTHY_SCALES = (1e-3, 1e3)
 
 
 def run_checks(before: Snapshot, after: Snapshot, changes: list[Change]) -> tuple[Check, ...]:
     problems = {
-        "runs in both modes": after.report.reason
+        _RUNS: after.report.reason
         if after.report.status != before.report.status
         else after.eval_error
         if not before.eval_error
@@ -62,6 +63,10 @@ def run_checks(before: Snapshot, after: Snapshot, changes: list[Change]) -> tupl
             f"changing one sample moves the others by {after.dependence:.2g}" if coupled else None
         )
     return tuple(Check(name, problem is None, problem or "") for name, problem in problems.items())
+
+
+def did_not_run(reason: str) -> tuple[Check, ...]:
+    return (Check(_RUNS, False, reason),)
 
 
 def _some(names: Iterable[str]) -> str:
@@ -133,14 +138,10 @@ def _weights(before: Snapshot, after: Snapshot, changes: list[Change]) -> str | 
     planned = {c.path for c in changes if isinstance(c, Reinitialize)}
     owners = {p.rpartition(".")[0] for c in changes if isinstance(c, Calibrate) for p in c.weights}
     owners |= {path for c in changes if isinstance(c, Convert) for path in c.arguments.get("scales", ())}
+    planned |= _unwritten(before)
     differing = []
     for name, (count, old) in before.weights.items():
-        if (
-            name in planned
-            or name.rpartition(".")[0] in owners
-            or name not in after.weights
-            or name in _unwritten(before)
-        ):
+        if name in planned or name.rpartition(".")[0] in owners or name not in after.weights:
             continue
         new = after.weights[name][1]
         # Other draws from the same init are fine: removing a bias shifts the random sequence.

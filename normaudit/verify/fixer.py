@@ -19,7 +19,7 @@ from normaudit.rewrite.plan_norms import Unsafe
 from normaudit.rewrite.planner import EFFORTS, Planner, Request
 from normaudit.rules.engine import judge
 from normaudit.trace.example import Example
-from normaudit.verify.checks import run_checks
+from normaudit.verify.checks import did_not_run, run_checks
 from normaudit.verify.snapshot import Snapshot, take_snapshot
 from normaudit.verify.trial import run_trial, trial_check
 
@@ -92,16 +92,14 @@ def rewritten(model: nn.Module, plan: Plan, example: Example, keep_going: bool) 
         return live.apply(copy_of(model), [c for c in plan.changes if c not in calls], example)
 
 
-def make_plan(examination: Examination, request: Request, original: nn.Module) -> Plan:
+def make_plan(examination: Examination, before: Version, request: Request, original: nn.Module) -> Plan:
     """For `auto`, the mildest effort after which the repaired findings stay away."""
     if request.to != "auto":
         return Planner(examination, request).conversion()
-    findings = judge(examination).findings
-    subject = examination.subject
-    has_data = subject.input_is_given and not request.for_source
+    has_data = examination.subject.input_is_given and not request.for_source
     plans = []
     for effort in EFFORTS if has_data else EFFORTS[:-1]:
-        plan = Planner(examination, request, effort).repairs(findings)
+        plan = Planner(examination, request, effort).repairs(before.snapshot.report.findings)
         plans.append(plan)
         if not any(isinstance(change, Reinitialize | SwapActivation) for change in plan.changes) or _settle(
             plan, examination, request, effort, original
@@ -148,7 +146,7 @@ def fix_live(subject: Subject, request: Request, measures: Measures) -> FixResul
     original = copy_of(subject.model)
     with examined(subject) as examination:
         before = measure(examination, measures)
-        plan = make_plan(examination, request, original)
+        plan = make_plan(examination, before, request, original)
         example = examination.example
     home = next(
         (parameter.device for parameter in original.parameters()),
@@ -161,8 +159,6 @@ def fix_live(subject: Subject, request: Request, measures: Measures) -> FixResul
         with examined(replace(examination.subject, model=model, example=example)) as again:
             after = measure(again, measures)
     except AuditError as error:
-        return replace(
-            result_of(plan, before, None, (Check("runs in both modes", False, error.message),)), model=original
-        )
+        return replace(result_of(plan, before, None, did_not_run(error.message)), model=original)
     result = result_of(plan, before, after, compare(before, after, plan.changes))
     return replace(result, model=model if result.verified else original)

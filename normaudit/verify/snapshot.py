@@ -13,7 +13,7 @@ from normaudit.probe import experiments
 from normaudit.probe.cost import measure_cost
 from normaudit.probe.examination import Examination
 from normaudit.probe.profiler import to_profile
-from normaudit.probe.weights import Weights, summarize
+from normaudit.probe.weights import Weights
 from normaudit.results import Profile
 from normaudit.rules.engine import judge
 from normaudit.trace.example import outputs_in
@@ -100,7 +100,7 @@ def take_snapshot(examination: Examination, timing: bool) -> Snapshot:
         experiments.change_in_other_samples(trace, changed, example.batch),
         _learning(examination),
         {
-            op.path: (op.numel, replace(summarize(op), init=None))
+            op.path: (op.numel, replace(examination.weights(op), init=None))
             for op in trace.ops
             if op.kind is Kind.PARAMETER and op.path
         },

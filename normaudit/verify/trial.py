@@ -16,7 +16,7 @@ from normaudit.load.subject import Subject, copy_of
 from normaudit.results import Check, Trial
 from normaudit.trace.example import Example, outputs_in
 from normaudit.trace.graph import Trace
-from normaudit.trace.queries import keeps_values
+from normaudit.trace.queries import computed_by
 from normaudit.trace.state import seeded
 
 STEPS = 300
@@ -51,9 +51,7 @@ def _classes_first(scores: Tensor, target: Tensor) -> Tensor:
 def run_trial(subject: Subject, probe: Example, trace: Trace) -> Trial:
     model, data = copy_of(subject.model).train(), subject.options.data
     device = next(model.parameters()).device
-    last = trace.outputs[0]
-    while keeps_values(last) and last.sources:
-        last = last.source
+    last = computed_by(trace.outputs[0])
 
     def output_for(example: Example) -> Tensor:
         return outputs_in(example.to(device).run(model))[0]
