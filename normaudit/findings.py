@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import html
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -144,7 +145,7 @@ class ModelReport:
     failed_at: Location | None = None
     skipped_rules: tuple[str, ...] = ()
     never_ran: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
+    passed_over: tuple[AuditError, ...] = ()  # statements of the script that failed
     target: str | None = None  # names this model on the command line
 
 
@@ -166,6 +167,12 @@ class Report:
     @property
     def incomplete(self) -> list[ModelReport]:
         return [model for model in self.models if model.status != "audited"]
+
+    def without(self, dropped: Callable[[Finding], bool]) -> tuple[Report, int]:
+        """The rest of the report, and how many findings were dropped."""
+        models = tuple(replace(m, findings=tuple(filterfalse(dropped, m.findings))) for m in self.models)
+        kept = replace(self, models=models, comment_findings=tuple(filterfalse(dropped, self.comment_findings)))
+        return kept, len(self.findings) - len(kept.findings)
 
     def exit_status(self, fail_on: Severity = "warning") -> int:
         if self.incomplete or not self.models:

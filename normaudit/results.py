@@ -143,7 +143,3 @@ class FixResult:
     notes: tuple[str, ...] = ()
     trials: tuple[Trial, Trial] | None = field(default=None, repr=False)
     model: Any = field(default=None, repr=False)
-
-    @property
-    def complete(self) -> bool:
-        return self.verified and all(declined.minor for declined in self.declined)

@@ -1,6 +1,7 @@
 import copy
 import io
 import runpy
+import threading
 from functools import partial
 
 import pytest
@@ -258,3 +259,13 @@ def test_each_check_catches_a_wrong_rewrite(monkeypatch, check, sabotage):
     result = fix(convnet(), X, batch_size=2, trial="overfit" in check)
     assert not result.verified and check in [one.name for one in result.checks if not one.passed]
     assert count(result.model, BatchNorm) == 2 and not result.changes
+
+
+def test_settings_that_cannot_be_copied_are_shared():
+    class Dotted(dict):
+        __getattr__ = dict.__getitem__
+
+    model = convnet()
+    model.settings, model.lock, model.sizes = Dotted(), threading.Lock(), [1]
+    result = normaudit.fix(model, to="gn", timing=False)
+    assert result.verified and result.model.settings is model.settings and result.model.sizes is not model.sizes

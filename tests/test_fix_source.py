@@ -166,3 +166,33 @@ def test_trial_is_reported(repo):
 def test_a_librarys_model_is_checked_in_memory(repo):
     done = repo.run("fix", "torchvision.models:shufflenet_v2_x0_5", "--to", "gn")
     assert done.returncode == 0 and "A library is never edited" in done.stdout
+
+
+def test_an_init_that_suits_most_layers_is_overridden_for_the_rest(repo):
+    repo.write(
+        "model.py",
+        """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body = nn.Sequential(*(m for _ in range(6) for m in (nn.Conv2d(64, 64, 1), nn.ReLU())))
+                self.out = nn.Conv2d(64, 1, 1)
+                for m in self.modules():
+                    if isinstance(m, nn.Conv2d):
+                        nn.init.kaiming_normal_(m.weight, mode="fan_out")
+
+            def forward(self, x):
+                return self.out(self.body(x)).sigmoid()
+        """,
+    )
+    fix(repo, "model.py")
+    assert 'mode="fan_out")\n        nn.init.xavier_uniform_(self.out.weight)' in repo.read("model.py")
+
+
+def test_a_note_declined_for_one_model_does_not_fail_the_repair_of_another(repo):
+    shared = "def unit():\n    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))\n"
+    model = "\nclass Net(nn.Sequential):\n    def __init__(self):\n        super().__init__(unit(), nn.ReLU())\n"
+    repo.write("model.py", shared + model + model.replace("Net", "Other"))
+    repo.write("normaudit.toml", "[models.Net]\nbatch-size = 2\n")
+    net, other = fix(repo, "model.py")["models"]
+    assert net["changes"] and "Net also uses" in other["declined"][0]["reason"]

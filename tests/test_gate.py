@@ -12,7 +12,7 @@ from conftest import ROOT
 from programs import NET, SMALL_BATCH
 
 from normaudit.findings import AuditError, Finding, Location, ModelReport, Report
-from normaudit.project import gate
+from normaudit.project import baselines, gate
 from normaudit.project.candidates import Candidate
 from normaudit.project.config import find_config
 from normaudit.report import documents
@@ -125,8 +125,8 @@ def test_a_stored_baseline_of_schema_1_still_matches(tmp_path):
         Finding("dead-relu", "error", "", "", Location(str(tmp_path / "model.py"), line), ("fc",), model="Net")
         for line in (3, 9)
     )
-    report = gate.with_baseline(
-        Report((ModelReport("Net", None, findings=findings),)), tmp_path / "baseline.json", tmp_path
+    report = baselines.applied(
+        baselines.read(tmp_path / "baseline.json"), Report((ModelReport("Net", None, findings=findings),)), tmp_path
     )
     assert [finding.line for finding in report.findings] == [9]
 
@@ -217,3 +217,16 @@ def test_the_hook_under_pre_commit(repo, tmp_path):
         "-m", "pre_commit", "try-repo", hooks, "--all-files", PRE_COMMIT_HOME=str(tmp_path / "home"), **WITH_OUR_COMMAND
     )
     assert done.returncode == 1 and "error[bn-small-batch]" in done.stdout
+
+
+def test_updating_a_baseline_from_a_narrow_scan_keeps_the_rest(repo):
+    def update(*arguments):
+        assert repo.run("scan", "--baseline", "accepted.json", "--update-baseline", *arguments).returncode == 0
+        return sorted(entry.file for entry in baselines.read(repo.root / "accepted.json"))
+
+    repo.write("model.py", SMALL_BATCH)
+    repo.write("head.py", FAULT)
+    assert update("--batch-size", "16", "head.py") == ["head.py"]
+    assert update("model.py") == update("--select", "dead-relu") == ["head.py", "model.py"]
+    repo.write("model.py", SMALL_BATCH.replace("Net(), 2", "Net(), 32"))
+    assert update("model.py") == ["head.py"]

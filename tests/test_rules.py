@@ -199,3 +199,33 @@ def test_library_models_are_clean(label):
 
     model = timm.create_model(label[5:]) if "/" in label else torchvision.models.get_model(label)
     assert not alarms(normaudit.scan(model, batch_size=64))
+
+
+def test_a_zero_norm_scale_before_a_smooth_activation_learns():
+    def model(activation):
+        net = convnet()
+        net[2] = activation
+        nn.init.zeros_(net[1].weight)
+        return net
+
+    found = [alarms(normaudit.scan(model(kind()), torch.randn(4, 3, 16, 16))) for kind in (nn.ReLU, nn.SiLU)]
+    assert ["dead-relu" in rules for rules in found] == [True, False]
+
+
+def test_scaling_a_dot_product_is_not_a_vanishing_signal():
+    def forward(self, x):
+        features = self.embed(x)
+        return self.head(features @ features.mT / 512)
+
+    head = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2))
+    assert not alarms(normaudit.scan(Lambda(forward, embed=nn.Linear(512, 512), head=head), torch.randn(8, 16, 512)))
+
+
+def test_saturated_attention_scores_beside_the_signal_are_a_note():
+    def forward(self, x):
+        weights = self.score(self.project(x * 30).tanh()).softmax(1)
+        return self.head((weights * x).sum(1))
+
+    model = Lambda(forward, project=nn.Linear(16, 16), score=nn.Linear(16, 1), head=nn.Linear(16, 2))
+    findings = normaudit.scan(model, torch.randn(8, 5, 16)).findings
+    assert [(f.rule, f.severity) for f in findings] == [("saturated-activation", "note")]

@@ -99,6 +99,7 @@ def test_stopping_a_scan_leaves_no_process(repo, stop):
         cwd=repo.root,
         env=repo.environment,
         stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
     )
     while not (workers := psutil.Process(process.pid).children()):
         time.sleep(0.1)
@@ -154,3 +155,27 @@ def test_a_loss_that_crashes_does_not_cost_the_set_up(repo):
     )
     scan = repo.scan("model.py")
     assert (scan.status, scan.setup("Net", "batch_size")) == (1, 2)
+
+
+def test_the_time_limit_holds_for_a_script_that_keeps_building_models(repo):
+    endless = "\nlist(map(lambda _: Net() and None, iter(int, 1)))\n"
+    repo.write("model.py", NET + endless)
+    scan = repo.scan("model.py", "--timeout", "2")
+    assert scan.status == 2 and "still running" in scan.models[0]["reason"]
+
+
+def test_a_report_never_replaces_source_or_half_a_file(repo, monkeypatch):
+    repo.write("model.py", NET)
+    before = repo.contents()
+    for arguments in (("scan", "--output"), ("profile", "--csv"), ("fix", "--html")):
+        done = repo.run(arguments[0], "model.py", arguments[1], "model.py")
+        assert done.returncode == 2 and repo.contents() == before
+
+    def disk_full(path, data):
+        path.write_text("half")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(writing.Path, "write_bytes", disk_full)
+    with pytest.raises(AuditError, match="No space"):
+        writing.write_file(repo.root / "model.py", "new")
+    assert repo.contents() == before

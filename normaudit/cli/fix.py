@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from normaudit.cli.scan import Targets, targets_or_default
-from normaudit.cli.shared import PlainFormat, Session, console, progress_line, write_file
+from normaudit.cli.shared import PlainFormat, Session, console, output_option, progress_line
 from normaudit.findings import AuditError
 
 
@@ -33,11 +33,11 @@ def fix(
     trial: Annotated[bool, typer.Option("--trial", help="Train both versions briefly, on --data if given.")] = False,
     groups: Annotated[int | None, typer.Option(help="GroupNorm's number of groups.", min=1)] = None,
     weights_out: Annotated[Path | None, typer.Option(help="A new file for the converted --weights.")] = None,
-    html: Annotated[Path | None, typer.Option(help="Write the before and after as a self-contained page.")] = None,
+    html: Annotated[Path | None, output_option("Write the before and after as a self-contained page.")] = None,
     form: Annotated[PlainFormat, typer.Option("--format", help="What to print.")] = PlainFormat.text,
 ) -> int:
     """Repair a model's source, and check the result. Prints a diff unless --write is given."""
-    from normaudit.project.writing import unified_diff, write_all
+    from normaudit.project.writing import unified_diff, write_all, write_file
     from normaudit.report import fixes
     from normaudit.rewrite.planner import Request
     from normaudit.run.fix import SourceFixer
@@ -59,8 +59,7 @@ def fix(
     written = sorted(done.edited) if write and not done.failures else []
     if done.checkpoint and (weights_out or written):
         weights_out = weights_out or _free_name(Path(str(weights or "weights")))
-        with weights_out.open("xb") as file:
-            file.write(done.checkpoint)
+        write_file(weights_out, done.checkpoint)
     if written:
         write_all(done.originals, done.edited)
     if html:

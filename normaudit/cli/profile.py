@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from normaudit.cli.shared import PlainFormat, Session, console, progress_line, write_file
+from normaudit.cli.shared import PlainFormat, Session, console, output_option, progress_line
 
 
 class Precision(str, Enum):
@@ -19,8 +19,8 @@ def profile(
     session: Session,
     target: Annotated[str, typer.Argument(help="model.py, model.py:Name, a notebook or package.module:callable.")],
     against: Annotated[str | None, typer.Option(help="Another model, shown as the 'after' of the target.")] = None,
-    html: Annotated[Path | None, typer.Option(help="Write a self-contained page.")] = None,
-    csv: Annotated[Path | None, typer.Option(help="Write a row for each call.")] = None,
+    html: Annotated[Path | None, output_option("Write a self-contained page.")] = None,
+    csv: Annotated[Path | None, output_option("Write a row for each call.")] = None,
     form: Annotated[PlainFormat, typer.Option("--format", help="What to print.")] = PlainFormat.text,
     gradients: Annotated[bool, typer.Option(help="Measure gradients.")] = True,
     timing: Annotated[bool, typer.Option(help="Measure time and peak memory.")] = True,
@@ -31,6 +31,7 @@ def profile(
 ) -> int:
     """Show how signal and gradient move through a model."""
     from normaudit.probe.profiler import Extras
+    from normaudit.project.writing import write_file
     from normaudit.report import profiles
     from normaudit.run.profile import profile_target
 

@@ -4,13 +4,14 @@ import io
 import os
 import sys
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from normaudit.catalogue import rule_names
-from normaudit.cli.shared import Level, Session, console, progress_line, write_file
+from normaudit.cli.shared import Level, Session, console, output_option, progress_line
 from normaudit.findings import AuditError, ModelReport, Report, relative_path
 
 Targets = Annotated[
@@ -38,7 +39,7 @@ def scan(
     session: Session,
     targets: Targets = None,
     form: Annotated[Format, typer.Option("--format", help="What to print.")] = Format.text,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the report to this file.")] = None,
+    output: Annotated[Path | None, output_option("Write the report to this file.", "--output", "-o")] = None,
     fail_on: Annotated[
         Level | None, typer.Option(help="The least severity that gives exit status 1 (warning).")
     ] = None,
@@ -54,8 +55,9 @@ def scan(
     ] = False,
 ) -> int:
     """Find what will hurt training. Arguments after `--` go to the training script."""
-    from normaudit.project import gate
+    from normaudit.project import baselines, gate
     from normaudit.project.files import find_root
+    from normaudit.project.writing import write_file
     from normaudit.report import documents, text
     from normaudit.run.scan import scan_targets
 
@@ -65,10 +67,8 @@ def scan(
     baseline = baseline or config.baseline
     if update_baseline and baseline is None:
         raise AuditError("--update-baseline needs a file: pass --baseline FILE")
-    if output and output.suffix in (".py", ".ipynb"):
-        raise AuditError(f"--output would overwrite the source file {output}")
-    if baseline and (baseline.exists() or not update_baseline):
-        gate.with_baseline(Report(()), baseline, root)  # refuses a wrong file before any work is done
+    # Read first, so that a wrong file is refused before any work is done.
+    accepted = baselines.read(baseline) if baseline and (baseline.exists() or not update_baseline) else []
     named = targets_or_default(session, targets)
     try:
         with progress_line() as progress:
@@ -80,10 +80,11 @@ def scan(
         text.line(console(stderr=True), f"error: {error}")
         report, files = Report((ModelReport(" ".join(named), error.location, "failed", error.message),)), []
     report = gate.selected(gate.with_suppressions(report, files), chosen, ignored, config.severity)
-    if baseline:
-        if update_baseline and not (report.incomplete and baseline.exists()):
-            write_file(baseline, gate.baseline_text(report, root))
-        report = gate.with_baseline(report, baseline, root)
+    if baseline and update_baseline:
+        scope = [Path(target).resolve() for target in named]
+        accepted = baselines.updated(accepted, report, root, scope, partial(gate.is_selected, chosen, ignored))
+        write_file(baseline, baselines.to_text(accepted))
+    report = baselines.applied(accepted, report, root)
 
     document = None if form is Format.text else documents.FORMATS[form.value](report, root)
     if output:
@@ -107,6 +108,7 @@ def init(session: Session, targets: Targets = None) -> int:
     """Write what a scan finds out about the models to normaudit.toml, so that a team can pin it."""
     import tomli_w
 
+    from normaudit.project.writing import write_file
     from normaudit.report import text
     from normaudit.run.scan import scan_targets
 

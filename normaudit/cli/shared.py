@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from normaudit.run.schedule import Progress
 
 
+_PRECIOUS_SUFFIXES = (".py", ".ipynb", ".pt", ".pth", ".ckpt", ".safetensors")
+
+
 class Device(str, Enum):
     auto = "auto"
     cpu = "cpu"
@@ -56,6 +59,17 @@ class ScriptArguments(TyperCommand):
 class Session:
     config: Config
     limits: Limits
+
+
+def output_option(text: str, *names: str) -> Any:
+    """A report's file. A slip such as `--html model.py` must not cost the model."""
+
+    def checked(path: Path | None) -> Path | None:
+        if path and path.suffix in _PRECIOUS_SUFFIXES:
+            raise typer.BadParameter(f"{path} is named like a source file or checkpoint")
+        return path
+
+    return typer.Option(*names, help=text, callback=checked, dir_okay=False, readable=False)
 
 
 def _option(name: str, text: str, **settings: Any) -> Any:
@@ -167,8 +181,3 @@ def progress_line() -> Iterator[Progress]:
         yield show
     finally:
         show(0, 0, "")
-
-
-def write_file(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, "utf-8", "backslashreplace", newline="\n")

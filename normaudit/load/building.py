@@ -100,7 +100,7 @@ class Arguments:
                 if isinstance(v, type) and issubclass(v, nn.Module) and re.search("Block|neck|Cell", k)
             )
             return next(kinds, stand_in(name))
-        if annotation is bool or re.search(r"^(use|is|with|has)_|^(bias|bidirectional|pretrained)$", name):
+        if annotation is bool or re.search(r"^(use|is|with|has)_|^(bias|bidirectional)$|pretrained$", name):
             return False
         if annotation is str or re.search(r"(type|name|mode|method|arch)$", name):
             return Unknown(name, adopts=True)
@@ -117,7 +117,7 @@ class Arguments:
 def as_shown(value: Any) -> Any:
     """An assumed argument in a form that a report can hold."""
     if isinstance(value, Unknown):
-        return value._text or int(value)
+        return "a stand-in" if _is_object(value) else value._text or int(value)
     if isinstance(value, list | tuple):
         return [as_shown(item) for item in value]
     return value if type(value) in (int, float, str, bool) else getattr(value, "__name__", f"{type(value).__name__}()")
@@ -125,7 +125,7 @@ def as_shown(value: Any) -> Any:
 
 def _is_object(value: Unknown) -> bool:
     """A stand-in for something whose attributes matter, such as a config or an environment."""
-    return bool(getattr(value, "_package", None)) or len(vars(value)) > 4 if isinstance(value, Unknown) else False
+    return isinstance(value, Unknown) and bool(value._package or vars(value).keys() - vars(Unknown()).keys())
 
 
 def _scope_of(function: Any) -> dict[str, Any]:

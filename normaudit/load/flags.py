@@ -91,12 +91,12 @@ class Flags:
         wanted = [choice for choice in choices if _simplified(choice) in map(_simplified, self.steering.names)]
         if wanted and default not in wanted:
             return wanted[0]
-        if (
-            isinstance(default, str)
-            and default in self.steering.alternatives
-            and re.search("model|arch|net|type", action.dest)
-        ):
-            return self.steering.alternatives[default]
+        if isinstance(default, str) and self.steering.names and re.search("model|arch|net|type", action.dest):
+            name, alternatives = self.steering.names[0], self.steering.alternatives
+            if default in alternatives:
+                return alternatives[default]
+            if not default.islower() and default != name and default.lower() in (*alternatives, name.lower()):
+                return name
         required = required and default is None
         if not required and not (names_config and not default):
             return None

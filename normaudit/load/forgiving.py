@@ -177,6 +177,9 @@ class _Rewriter:
             is_property = any("property" in last_name(d) for d in method.decorator_list)
             if not (protocol or is_property or (is_model and method.name in ("__init__", "forward"))):
                 method.body = self.block(method.body)
+            elif method.name == "forward":  # a sampler's, for one, is the script's work and not a model's
+                for loop in (part for part in method.body if isinstance(part, ast.For)):
+                    loop.iter = _at(loop.iter, _call("loop", loop.iter))
         if any(last_name(decorator) == "dataclass" for decorator in node.decorator_list):
             for part in node.body:
                 if isinstance(part, ast.AnnAssign) and isinstance(part.value, ast.Call):

@@ -13,6 +13,7 @@ import struct
 import sys
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -56,7 +57,7 @@ class Refused(PermissionError):
 
 def install(scratch: str, note_read: Callable[[str], Any]) -> None:
     """Only `scratch` stays writable. `note_read` is told of each file and folder that Python opens to read."""
-    writable = tuple(os.path.join(os.path.realpath(folder), "") for folder in (scratch, "/dev", "/proc"))
+    writable = tuple(os.path.join(os.path.realpath(folder), "") for folder in (scratch, "/proc"))
     os.environ.update(TMPDIR=scratch, HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", MPLCONFIGDIR=scratch)
     os.environ.update(
         TRITON_CACHE_DIR=scratch, NUMBA_CACHE_DIR=scratch, TORCHINDUCTOR_CACHE_DIR=scratch, MPLBACKEND="agg"
@@ -67,7 +68,8 @@ def install(scratch: str, note_read: Callable[[str], Any]) -> None:
     def allowed(path: Any) -> bool:
         if isinstance(path, int) or path in (os.devnull, ":memory:"):
             return True
-        return os.path.join(os.path.realpath(os.fsdecode(path)), "").startswith(writable)
+        real = os.path.realpath(os.fsdecode(path))
+        return os.path.join(real, "").startswith(writable) or Path(real).is_char_device()
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
         if event in ("open", "os.listdir", "os.scandir"):
@@ -88,7 +90,7 @@ def install(scratch: str, note_read: Callable[[str], Any]) -> None:
             raise Refused("a scan does not start other programs")
 
     _pretend_to_write(allowed)
-    _restrict_in_kernel(writable)
+    _restrict_in_kernel((*writable, "/dev"))  # CUDA and shared memory need it
     sys.addaudithook(audit)
 
 
@@ -103,6 +105,7 @@ def _pretend_to_write(allowed: Callable[[Any], bool]) -> None:
     made: set[str] = set()
 
     def open_(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        file = os.fspath(file) if isinstance(file, os.PathLike) else file  # a stand-in is no file descriptor
         if set(mode) & set("wax") and "opener" not in kwargs and not allowed(file):
             file, mode = os.devnull, mode.replace("x", "w")
         return real_open(file, mode, *args, **kwargs)

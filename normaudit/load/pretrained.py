@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections import OrderedDict
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,13 +25,17 @@ class Withheld(OrderedDict[str, Any]):
     """An empty checkpoint, with every key that code might look for."""
 
     def __missing__(self, key: str) -> Any:
-        return Withheld() if any(word in key for word in ("state", "model", "net", "weights")) else Unknown(key)
+        return type(self)() if any(word in key for word in ("state", "model", "net", "weights")) else Unknown(key)
 
     def pop(self, key: Any, *default: Any) -> Any:
         return super().pop(key, None)
 
     def __delitem__(self, key: Any) -> None:
         self.pop(key)
+
+
+class Unsaved(Withheld):
+    """A checkpoint that the script saved earlier in this run, so the model has its values already."""
 
 
 def _pretrained_here() -> Init:
@@ -41,8 +46,8 @@ def _pretrained_here() -> Init:
     return Init("pretrained", site_of(caller) if caller else None, pretrained=True, in_constructor=building)
 
 
-def mark_pretrained(module: nn.Module) -> None:
-    init = _pretrained_here()
+def mark_pretrained(module: nn.Module, partial: bool = False) -> None:
+    init = replace(_pretrained_here(), partial=partial)
     for parameter in module.parameters():
         if not nn.parameter.is_lazy(parameter):
             note_init(parameter, init)
@@ -51,6 +56,7 @@ def mark_pretrained(module: nn.Module) -> None:
 class Checkpoints:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
+        self._saved: set[str] = set()  # what the script wrote itself is not pretrained
         self._awaited = False  # code often copies a checkpoint into another dict before it loads it
 
     def withhold(self, *args: Any, **kwargs: Any) -> Withheld:
@@ -63,9 +69,11 @@ class Checkpoints:
         def torch_load(file: Any, *args: Any, **kwargs: Any) -> Any:
             if self.runtime.auditing or hasattr(file, "read"):
                 return read(file, *args, **kwargs)
+            if os.path.abspath(file) in self._saved:
+                return Unsaved()
             if not os.path.isfile(os.fspath(file)) and self.runtime.is_expected(FileNotFoundError()):
                 raise FileNotFoundError(file)  # the script resumes if it can, and starts afresh if not
-            if not os.path.isfile(os.fspath(file)) or os.path.getsize(file) > _MAX_LOADED_BYTES:
+            if not os.path.isfile(os.fspath(file)) or os.path.getsize(os.fspath(file)) > _MAX_LOADED_BYTES:
                 return self.withhold()
             contents = read(file, "cpu", weights_only=kwargs.get("weights_only", True))
             init = _pretrained_here()
@@ -73,12 +81,18 @@ class Checkpoints:
                 note_init(tensor, init)
             return contents
 
-        def load_state_dict(module: nn.Module, state: Any, *args: Any, **kwargs: Any) -> Any:
-            if self.runtime.auditing or not (self._awaited or isinstance(state, Withheld | Unknown)):
-                return load(module, state, *args, **kwargs)
-            self._awaited = False
-            mark_pretrained(module)
+        def load_state_dict(module: nn.Module, state_dict: Any, strict: bool = True, *args: Any, **kwargs: Any) -> Any:
+            if self.runtime.auditing or not (self._awaited or isinstance(state_dict, Withheld | Unknown)):
+                return load(module, state_dict, strict, *args, **kwargs)
+            if not isinstance(state_dict, Unsaved):
+                self._awaited = False
+                filled_with_own = bool(tensors_in(state_dict))
+                mark_pretrained(module, partial=not strict or filled_with_own)
             return nn.modules.module._IncompatibleKeys([], [])
+
+        def save(contents: Any, f: Any = None, *args: Any, **kwargs: Any) -> None:
+            if isinstance(f, str | os.PathLike):
+                self._saved.add(os.path.abspath(f))
 
         def hub_load(repository: str, name: str, *args: Any, **kwargs: Any) -> Any:
             if not repository.startswith("pytorch/vision"):
@@ -87,7 +101,7 @@ class Checkpoints:
 
             return torchvision.models.get_model_builder(name)(*args, **kwargs)
 
-        torch.load, torch.save = torch_load, lambda *args, **kwargs: None  # type: ignore[assignment]
+        torch.load, torch.save = torch_load, save  # type: ignore[assignment]
         nn.Module.load_state_dict = load_state_dict  # type: ignore[method-assign,assignment]
         torch.hub.load_state_dict_from_url = torch.utils.model_zoo.load_url = self.withhold
         torch.hub.load = hub_load  # type: ignore[assignment]

@@ -77,8 +77,10 @@ class Rehearsal:
         if self.flags.error:
             raise self.flags.error
         self._deliver(final=True)
+        dtype = torch.get_default_dtype()
         for candidate in self.job.wanted:
             if candidate in self.pending and candidate in self.job.build_rest:
+                torch.set_default_dtype(dtype)  # the model before may have changed it
                 self._build_alone(candidate)
 
     def batch_size(self) -> Fact:
@@ -230,7 +232,7 @@ class Rehearsal:
             setup,
             step,
             self.job.options,
-            notes=tuple(dict.fromkeys(map(str, self.runtime.skipped))),
+            passed_over=tuple({str(error): error for error in self.runtime.skipped}.values()),
             doubt=next((error for part, error in self.construction.failed_inits.items() if part in parts), None),
             stage=self.stage,
             optimized={path: owned[id(p)] for _, owned in self.optimizers for path, p in named if id(p) in owned},

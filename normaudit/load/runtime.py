@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from normaudit.findings import AuditError, Location
 from normaudit.load.forgiving import RUNTIME, guarded_lines, make_forgiving
-from normaudit.load.unknown import Several, Unknown, UnknownFloat, stand_in, with_settings
+from normaudit.load.unknown import Several, Unknown, UnknownFloat, settings_in, stand_in, with_settings
 from normaudit.project.files import parse, read_source
 from normaudit.trace import frames
 from normaudit.trace.example import tensors_in
@@ -30,6 +30,7 @@ _MAX_TURNS = 20_000
 _MAX_IDLE_TURNS = 200  # of a loop that is working on stand-ins
 _MAX_MODEL_TURNS = 3
 _MAX_BACKWARDS = 50
+_MAX_FAILURES = 20_000  # recursion and comprehensions cannot be cut short as loops are
 
 # Loggers and trainers are never imported: they would write, connect or train. Stand-ins play their parts.
 _WITHHELD = (
@@ -52,7 +53,7 @@ class Runtime:
         self.watched = watched
         self.auditing = False  # normaudit is working on a model, and torch behaves as usual
         self.model_depth = 0  # failures inside a model's own code are never passed over
-        self.steps = self.model_calls = self.setbacks = self.cuts = 0
+        self.steps = self.model_calls = self.setbacks = self.failures = self.cuts = 0
         self.lost_data = False  # a statement was passed over, so sizes computed since may be wrong
         self.skipped: list[AuditError] = []
         self.executed: list[Path] = []
@@ -107,6 +108,9 @@ class Runtime:
         if self.model_depth and not isinstance(error, ImportError):
             return False
         self.setbacks += 1
+        self.failures += 1
+        if self.failures > _MAX_FAILURES and not self.model_depth:
+            raise Finished
         self.lost_data = self.lost_data or not isinstance(error, ImportError)
         if len(self.skipped) < 200:
             self.skipped.append(frames.describe(error))
@@ -188,13 +192,9 @@ class Runtime:
             if self.steps > steps:
                 self.on_step_end()
                 return
-            limit = (
-                _MAX_MODEL_TURNS
-                if self.model_calls > calls
-                else _MAX_IDLE_TURNS
-                if self.setbacks > setbacks
-                else _MAX_TURNS
-            )
+            limit = _MAX_IDLE_TURNS if self.setbacks > setbacks else _MAX_TURNS
+            if self.model_calls > calls or (self.setbacks > setbacks and not torch.is_grad_enabled()):
+                limit = _MAX_MODEL_TURNS
             if turn >= limit or self.cuts > cuts:
                 self.cuts += 1
                 return
@@ -230,7 +230,10 @@ class Runtime:
         if iterates or (package and isinstance(first, nn.Module | torch.utils.data.DataLoader) and self._wraps(name)):
             wrapped = [arg for arg in args if not isinstance(arg, str | int | float | Tensor)]
             return first if iterates or len(wrapped) < 2 else tuple(wrapped)
-        return with_settings(Unknown(path, package), {**first, **kwargs} if type(first) is dict else kwargs)
+        settings = first if type(first) is dict else settings_in(first)
+        if settings and function._owner is not None and name.startswith(("merge", "update")):
+            return with_settings(function._owner, settings)
+        return with_settings(Unknown(path, package), {**settings, **kwargs})
 
     @staticmethod
     def _wraps(name: str) -> bool:

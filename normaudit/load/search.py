@@ -81,7 +81,7 @@ class Search:
         work = 0.0
         while queue and len(tried) < attempts and work < _WORK:
             guess = heapq.heappop(queue)[2]
-            if guess in tried or sum(math.prod(slot.shape) for slot in guess) > _MAX_VALUES:
+            if guess in tried or (tried and sum(math.prod(slot.shape) for slot in guess) > _MAX_VALUES):
                 continue
             tried.add(guess)
             trace = self._run(example := self._example(guess))
@@ -147,6 +147,8 @@ class Search:
         shape = (sample_shape(layer) if layer else None) or (STEPS,)
         if len(shape) == 3 and shape[1] > 32 and keeps_resolution(self.model):
             shape = (shape[0], 32, 32)
+        while len(shape) > 1 and math.prod(shape) > _MAX_VALUES // 4 and shape[1] > 1:  # a block with many channels
+            shape = (shape[0], *(side // 2 for side in shape[1:]))
         return Slot(name, "data", (STEPS, *shape) if len(shape) == 1 and self.sequential else shape)
 
     def _example(self, guess: Guess) -> Example:

@@ -145,7 +145,7 @@ def fit(model: nn.Module, example: Example, run: Run, smallest: bool = False) ->
             trace = run(candidate)
         if trace.error is not None:
             failed = failed if failed and not failed[2] else (candidate, trace, cropped)
-        elif not (cropped and collapses(trace)):
+        elif smallest or not (cropped and collapses(trace)):
             break
     else:
         assert failed is not None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -25,6 +25,7 @@ from normaudit.trace.recorder import record, unwrap
 from normaudit.trace.state import seeded
 
 _MAX_PARTS = 64
+_MODULE_PARTS = frozenset(vars(nn.Module()))
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Subject:
     setup: Setup = field(default_factory=Setup)
     step: Step = field(default_factory=Step)
     options: Options = field(default_factory=Options)
-    notes: tuple[str, ...] = ()
+    passed_over: tuple[AuditError, ...] = ()
     doubt: AuditError | None = None  # why the weights may differ from those that training starts with
     stage: Stage | None = None
     optimized: dict[str, str] = field(default_factory=dict)  # the optimizer settings of each parameter that has any
@@ -92,14 +93,26 @@ def live_subject(model: Any, inputs: Any, options: Options) -> Subject:
 
 
 def copy_of(model: nn.Module) -> nn.Module:
-    """A deep copy that also copes with the computed weights that `weight_norm` leaves as attributes."""
+    """A deep copy that copes with the computed weights of `weight_norm`, and shares settings that cannot be copied."""
     computed = (
         value for module in model.modules() for value in vars(module).values() if isinstance(value, torch.Tensor)
     )
     memo: dict[int, Any] = {id(tensor): tensor.detach().clone() for tensor in computed if not tensor.is_leaf}
     for buffer in filter(nn.parameter.is_lazy, model.buffers()):
         memo[id(buffer)] = type(buffer)(device=buffer.data.device, dtype=buffer.data.dtype)  # type: ignore[call-arg]
-    return copy.deepcopy(model, memo)
+    try:
+        return copy.deepcopy(model, dict(memo))
+    except Exception:
+        plain = (v for module in model.modules() for name, v in vars(module).items() if name not in _MODULE_PARTS)
+        return copy.deepcopy(model, memo | {id(value): value for value in plain if not _can_copy(value, memo)})
+
+
+def _can_copy(value: Any, memo: dict[int, Any]) -> bool:
+    try:
+        copy.deepcopy(value, dict(memo))
+    except Exception:
+        return isinstance(value, nn.Module | torch.Tensor) or inspect.ismethod(value)  # never shared with the original
+    return True
 
 
 def find_example(model: nn.Module, run: Run | None = None) -> Example:
@@ -176,7 +189,7 @@ def example_of_parts(model: nn.Module) -> Example | None:
                 raise AuditError("not worth trying")
             found = Search(part).run(attempts=8)
             if found.axis == 0 and record(part, found).error is None:
-                calls.append(dataclasses.replace(found.calls[0], path=path))
+                calls.append(replace(found.calls[0], path=path))
         except AuditError:
             waiting += [(f"{path}.{name}", child) for name, child in part.named_children()]
     return Example(tuple(calls), guessed=True) if calls else None

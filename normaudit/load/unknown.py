@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import dis
 import operator
 import re
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from torch import nn
@@ -47,16 +49,20 @@ class Unknown(int):
     _package: str | None
     _adopts: bool
     _text: str | None
+    _owner: Unknown | None  # the stand-in that this is an attribute of
 
     def __new__(cls, path: str = "", package: str | None = None, value: int = SIZE, adopts: bool = False) -> Unknown:
         self = super().__new__(cls, value)
-        self._path, self._package, self._adopts, self._text = path, package, adopts, None
+        self._path, self._package, self._adopts, self._text, self._owner = path, package, adopts, None, None
         return self
 
     def _part(self, name: str) -> Any:
         if self._package and name in self.known_parts:
             return self.known_parts[name]
-        return stand_in(f"{self._path}.{name}", self._package)
+        part = stand_in(f"{self._path}.{name}", self._package)
+        if isinstance(part, Unknown):
+            part._owner = self
+        return part
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -174,8 +180,29 @@ def stand_in(path: str, package: str | None = None) -> Any:
 def with_settings(holder: Unknown, settings: dict[Any, Any]) -> Unknown:
     """A missing config class (HParams, EasyDict) still holds the values that it was given."""
     for name, value in settings.items():
-        holder[name] = with_settings(Unknown(str(name)), value) if type(value) is dict else value
+        if type(value) is dict:
+            section = vars(holder).get(name)
+            value = with_settings(section if isinstance(section, Unknown) else Unknown(str(name)), value)
+        holder[name] = value
     return holder
+
+
+def settings_in(file: Any) -> dict[Any, Any]:
+    """What a missing config library would have read from this YAML or JSON file."""
+    if not isinstance(file, str | Path) or Path(file).suffix not in (".yaml", ".yml", ".json"):
+        return {}
+    import yaml
+
+    def typed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: typed(item) for key, item in value.items()}
+        try:
+            return ast.literal_eval(value) if isinstance(value, str) else value  # (0, 1) and 1e-4 are text to YAML
+        except (ValueError, SyntaxError):
+            return value
+
+    contents = typed(yaml.safe_load(Path(file).read_bytes())) if Path(file).is_file() else None
+    return contents if isinstance(contents, dict) else {}
 
 
 def is_unknown(value: Any) -> bool:
@@ -208,7 +235,7 @@ class _MissingModule(nn.Module):
 
 
 class Several(int):
-    """A device count that nobody has stated. It divides like 1, and it takes the `> 1` branch."""
+    """A device count that nobody has stated. It divides like 1, takes the `> 1` branch, and matches any count."""
 
     def __new__(cls) -> Several:
         return super().__new__(cls, 1)
@@ -226,7 +253,7 @@ class Several(int):
         return not self > other
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Several)
+        return isinstance(other, Several) or (type(other) is int and other > 1)
 
     def __ne__(self, other: object) -> bool:
         return not self == other

@@ -26,6 +26,10 @@ def choose_device(name: str | torch.device) -> torch.device:
     )
 
 
+def device_of(model: torch.nn.Module) -> torch.device:
+    return next((tensor.device for tensor in (*model.parameters(), *model.buffers())), torch.device("cpu"))
+
+
 def device_name(device: torch.device) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
 

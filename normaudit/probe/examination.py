@@ -24,7 +24,7 @@ from normaudit.trace.example import Example
 from normaudit.trace.graph import Op, Trace
 from normaudit.trace.norms import has_learnt_statistics
 from normaudit.trace.objective import Negatives, Use, find_negatives
-from normaudit.trace.origins import built_at, init_of
+from normaudit.trace.origins import built_at, init_of, loaded_at
 from normaudit.trace.queries import Block, consumers, keeps_values, residual_blocks, weights_of
 from normaudit.trace.recorder import record
 from normaudit.trace.state import preserved, seeded
@@ -106,6 +106,11 @@ class Examination:
 
     def is_pretrained(self, layer: Op) -> bool:
         return any((init := init_of(weight.value)) and init.pretrained for weight in weights_of(layer)[:1])
+
+    def may_be_fresh(self, module: nn.Module | None) -> bool:
+        """A partial load into a whole model, output layer included, leaves some layers as they were built."""
+        init, last = loaded_at(module), self.trace.layers[-1:]
+        return bool(init and init.partial and any(init_of(w.value) is init for op in last for w in weights_of(op)))
 
     @cached_property
     def unjudged(self) -> set[Op]:

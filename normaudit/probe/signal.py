@@ -10,7 +10,7 @@ from normaudit.probe.statistics import Stats
 from normaudit.trace.activations import is_maxout
 from normaudit.trace.graph import Op, Trace
 from normaudit.trace.norms import rescales
-from normaudit.trace.queries import producers
+from normaudit.trace.queries import computed_by, is_affine, producers
 from normaudit.trace.table import Kind, Trait
 
 # Averaging noise shrinks its variance far more than it would shrink that of real data, so these do not count.
@@ -53,12 +53,20 @@ def levels(trace: Trace, stats: dict[Op, Stats], restarts: Callable[[Op], bool])
             gain = signal / before.signal if before.signal and op.kind is not Kind.EMBEDDING else 1.0
             found[op] = Level(signal, parent, signal or None, gain)
         else:
-            averaged = op.kind in _AVERAGES and not is_maxout(op) and before.reference and before.signal
+            averaged = _averages(op) and before.reference and before.signal
             reference = (before.reference or 0) * signal / before.signal if averaged else before.reference
             if reference and op.kind is Kind.CONV:
                 reference *= _share_of_real_taps(op)
             found[op] = Level(signal, parent, reference, before.first_gain)
     return found
+
+
+def _averages(op: Op) -> bool:
+    """Dividing a sum or a dot product by a constant is part of the averaging."""
+    if op.kind is Kind.SCALE and is_affine(op):
+        op = computed_by(op.source)
+        return op.kind in (Kind.REDUCE, Kind.PRODUCT) and not is_maxout(op)
+    return op.kind in _AVERAGES and not is_maxout(op)
 
 
 def _share_of_real_taps(conv: Op) -> float:

@@ -45,7 +45,7 @@ def summarize(parameter: Op) -> Weights:
 def init_name(layer: Op, weights: Weights) -> str:
     """The scheme by name, from the call that made it or else from its spread."""
     if weights.is_constant:
-        return f"constant {weights.mean:.2g}"
+        return f"a constant init of {weights.mean:.2g}"
     if weights.init:
         scheme = weights.init.scheme.split("_")[0]
     else:
@@ -57,8 +57,9 @@ def init_name(layer: Op, weights: Weights) -> str:
             "xavier": (2 / (inputs + outputs)) ** 0.5,
         }
         scheme = next((name for name, std in spreads.items() if abs(weights.std / std - 1) < 0.05), "")
-    centre = f"mean {weights.mean:.2g}, " if abs(weights.mean) > 0.2 * weights.std else ""
-    return _SCHEMES.get(scheme) or f"a fixed ({centre}std {weights.std:.2g})"
+    chance = 3 / math.sqrt(layer.weight.numel) if layer.weight else 0  # a few draws have a mean by chance
+    centre = f"mean {weights.mean:.2g} and " if abs(weights.mean) > max(0.2, chance) * weights.std else ""
+    return f"{_SCHEMES[scheme]} init" if scheme in _SCHEMES else f"an init of {centre}std {weights.std:.2g}"
 
 
 def set_at(layer: Op, parameter: Op | None = None) -> Location | None:

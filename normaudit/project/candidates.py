@@ -58,6 +58,18 @@ class ModelFinder:
         node = self.project.outline(file).definitions.get(name)
         return Candidate(file, name, node.lineno if node else 1, explicit, node is not None and _needs_arguments(node))
 
+    def is_leftover(self, candidate: Candidate) -> bool:
+        """Whether nothing names it, though something names another class of its file: a block that fell out of use."""
+        named = {name for name in self.makers(candidate.file) if self._is_named(candidate.file, name)}
+        return bool(named) and candidate.name not in named
+
+    def _is_named(self, file: Path, name: str) -> bool:
+        project, outline = self.project, self.project.outline(file)
+        word = re.compile(rf"\b{name}\b")
+        at_home = len(word.findall(outline.code)) > len(word.findall(outline.source_of(outline.definitions[name])))
+        others = (o for o in project.readable if name in o.words and name not in o.definitions)
+        return at_home or any(file in project.closure(o.path) for o in others) or bool(project.configs_naming(name))
+
     def has_model_variable(self, file: Path) -> bool:
         outline = self.project.outline(file)
         assigned = (n.value for n in statements(outline.tree.body) if isinstance(n, ast.Assign | ast.AnnAssign))

@@ -14,6 +14,7 @@ from normaudit.project.files import CONFIG_SUFFIXES
 from normaudit.project.index import Project, nearness
 from normaudit.project.outline import TRAINS, Function, Outline, is_main_guard, last_name
 
+_SETTINGS_SUFFIXES = (*CONFIG_SUFFIXES, ".conf", ".cfg", ".ini", ".gin")
 _BATCH = re.compile(
     r"(^|_)(batch(_?size|_?sz)?|(mini|micro)_?batch(_?size)?|bs|bsz|(ims|images|samples)_per_\w+)($|_per_|_train)"
 )
@@ -70,7 +71,7 @@ def constants_near(project: Project, file: Path, configs: Iterable[Path]) -> lis
 
 def batch_constants(project: Project, opened: Iterable[Path], executed: Iterable[Path]) -> list[Constant]:
     """The values in the files of one run that may be a training batch size, the most specific names first."""
-    configs = [p for p in opened if p.suffix in CONFIG_SUFFIXES and p.is_relative_to(project.root) and p.is_file()]
+    configs = [p for p in opened if p.suffix in _SETTINGS_SUFFIXES and p.is_relative_to(project.root) and p.is_file()]
     sources = (path for path in dict.fromkeys(executed) if _MAY_NAME_BATCH.search(project.outline(path).text))
     constants = constants_in(project, [*configs, *sources])
     named = [c for c in constants if type(c.value) is int and c.value > 0 and is_batch_name(c.name)]
@@ -116,6 +117,8 @@ def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.expr | None]]:
         for target in node.targets:
             if isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple):
                 yield from zip(map(last_name, target.elts), node.value.elts)
+            elif isinstance(target, ast.Subscript) and isinstance(target.slice, ast.Constant):
+                yield str(target.slice.value), node.value
             else:
                 yield last_name(target), node.value
     elif isinstance(node, ast.AnnAssign):

@@ -1,22 +1,19 @@
-"""Decides which findings count: rule selection, suppression comments and the baseline."""
+"""Decides which findings count: rule selection and suppression comments."""
 
 from __future__ import annotations
 
 import ast
 import io
-import json
 import re
 import tokenize
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from normaudit.catalogue import NOTICES, RULES, STALE_SUPPRESSION, unknown_name
-from normaudit.findings import AuditError, Finding, Location, Report, Severity, relative_path
+from normaudit.catalogue import NOTICES, RULES, STALE_SUPPRESSION, UNKNOWN_BATCH_SIZE, unknown_name
+from normaudit.findings import AuditError, Finding, Location, Report, Severity
 from normaudit.project.files import parse, read_source
 
-BASELINE_SCHEMA = 1
 _COMMENT = re.compile(r"#\s*normaudit\s*:\s*ignore\b\s*(?:\[([^\]]*)\])?")
 
 
@@ -35,29 +32,21 @@ class Suppression:
         )
 
 
-def _without(report: Report, dropped: Callable[[Finding], bool]) -> tuple[Report, int]:
-    models = tuple(replace(m, findings=tuple(f for f in m.findings if not dropped(f))) for m in report.models)
-    kept = replace(report, models=models, comment_findings=tuple(f for f in report.comment_findings if not dropped(f)))
-    return kept, len(report.findings) - len(kept.findings)
+def is_selected(select: Collection[str], ignore: Collection[str], rule: str) -> bool:
+    # The notice stands in for the rule that it could not check.
+    names = {rule, "bn-small-batch"} if rule == UNKNOWN_BATCH_SIZE else {rule}
+    return (not select or not names.isdisjoint(select)) and names.isdisjoint(ignore)
 
 
 def selected(
     report: Report, select: Collection[str], ignore: Collection[str], severity: Mapping[str, Severity]
 ) -> Report:
     def graded(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-        return tuple(replace(finding, severity=severity.get(finding.rule, finding.severity)) for finding in findings)
-
-    def dropped(finding: Finding) -> bool:
-        # The notice stands in for the rule that it could not check.
-        names = (
-            {finding.rule, "bn-small-batch"}
-            if finding.rule in NOTICES and finding.rule != STALE_SUPPRESSION
-            else {finding.rule}
-        )
-        return bool(select and not names & set(select)) or bool(names & set(ignore))
+        kept = (finding for finding in findings if is_selected(select, ignore, finding.rule))
+        return tuple(replace(finding, severity=severity.get(finding.rule, finding.severity)) for finding in kept)
 
     models = tuple(replace(model, findings=graded(model.findings)) for model in report.models)
-    return _without(replace(report, models=models, comment_findings=graded(report.comment_findings)), dropped)[0]
+    return replace(report, models=models, comment_findings=graded(report.comment_findings))
 
 
 def suppressions_in(path: Path) -> list[Suppression]:
@@ -95,11 +84,7 @@ def _own_lines(node: ast.stmt) -> range:
 
 def is_wanted(select: Collection[str], ignore: Collection[str], finding: Finding) -> bool:
     comments = suppressions_in(Path(finding.location.file)) if finding.location else []
-    return (
-        (not select or finding.rule in select)
-        and finding.rule not in ignore
-        and not any(c.covers(finding) for c in comments)
-    )
+    return is_selected(select, ignore, finding.rule) and not any(comment.covers(finding) for comment in comments)
 
 
 def with_suppressions(report: Report, scanned: Iterable[Path]) -> Report:
@@ -112,7 +97,7 @@ def with_suppressions(report: Report, scanned: Iterable[Path]) -> Report:
         used.update(matching)
         return bool(matching)
 
-    report, count = _without(report, dropped)
+    report, count = report.without(dropped)
     stale = []
     for comment in (comment for comment in comments if comment not in used):
         if comment.rule not in (*RULES, *NOTICES):
@@ -129,41 +114,3 @@ def with_suppressions(report: Report, scanned: Iterable[Path]) -> Report:
                 )
             )
     return replace(report, suppressed=count, comment_findings=tuple(stale))
-
-
-def baseline_text(report: Report, root: Path) -> str:
-    entries = [
-        {
-            "fingerprint": f.fingerprint(root),
-            "rule": f.rule,
-            "model": f.model,
-            "file": f.location and relative_path(f.location.file, root),
-        }
-        for f in report.findings
-    ]
-    return (
-        json.dumps(
-            {"schema": BASELINE_SCHEMA, "findings": sorted(entries, key=lambda e: list(map(str, e.values()))[::-1])},
-            indent=2,
-        )
-        + "\n"
-    )
-
-
-def with_baseline(report: Report, path: Path, root: Path) -> Report:
-    try:
-        document = json.loads(path.read_bytes())
-        if document["schema"] != BASELINE_SCHEMA:
-            raise AuditError(f"{path} is a baseline of schema {document['schema']}; upgrade normaudit to read it")
-        known = Counter(entry["fingerprint"] for entry in document["findings"])
-    except FileNotFoundError:
-        raise AuditError(f"the baseline {path} does not exist; create it with --update-baseline") from None
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise AuditError(f"{path} is not a normaudit baseline ({type(error).__name__}: {error})") from None
-
-    def dropped(finding: Finding) -> bool:
-        known[finding.fingerprint(root)] -= 1
-        return known[finding.fingerprint(root)] >= 0
-
-    report, count = _without(report, dropped)
-    return replace(report, baselined=count)

@@ -17,6 +17,9 @@ from normaudit.project.outline import Outline
 _NOT_TRAINING = re.compile(
     r"test|eval|infer|predict|demo|bench|export|sample|generate|valid|convert|visual|plot|setup|linear|lincls|probe"
 )
+_EVALUATES = re.compile(r"(^|[_-])(test|val|eval\w*|infer\w*|predict|demo|export)($|[_-])")
+_OTHER_FRAMEWORKS = ("keras", "tensorflow", "jax", "flax", "mxnet", "paddle", "chainer")
+_USES_TORCH = re.compile("torch|lightning|timm|transformers|fastai")
 _MAX_SCRIPTS = 3
 
 
@@ -123,9 +126,20 @@ class Project:
         try:
             outline = self.outline(path)
             by_config = "train" in path.stem and outline.loads_by_name
-            return outline.is_script and (by_config or any(self.outline(p).trains for p in self._driven_by(path)))
+            trains = outline.is_script and (by_config or any(self.outline(p).trains for p in self._driven_by(path)))
+            return trains and not self._is_for_another_framework(path)
         except AuditError:
             return False
+
+    def _is_for_another_framework(self, script: Path) -> bool:
+        outlines = [self.outline(path) for path in self.closure(script) if self.is_readable(path)]
+        packages = {name.split(".")[0] for outline in outlines for name in outline.imports}
+        return not packages.isdisjoint(_OTHER_FRAMEWORKS) and not any(map(_USES_TORCH.search, packages))
+
+    def only_evaluates(self, script: Path) -> bool:
+        """It imports the training code, but its name and its own code say that it does not run it."""
+        stem = script.stem.lower()
+        return "train" not in stem and bool(_EVALUATES.search(stem)) and not self.outline(script).trains
 
     def _driven_by(self, script: Path) -> list[Path]:
         """A script can hand its training to a module. A model file that only imports one does not train."""
@@ -182,8 +196,10 @@ class Project:
     def alternatives(self, file: Path, name: str) -> dict[str, str]:
         """The names that a `--model` flag might default to, each with the name that would pick this model instead."""
         modules = {path.stem: file.stem for path in self.sources if path.parent == file.parent and path != file}
-        siblings = self.outline(file).definitions.keys() - {name}
-        return modules | {sibling.lower(): name.lower() for sibling in siblings} | dict.fromkeys(siblings, name)
+        nearby = {other for other, files in self._definers.items() if any(f.parent == file.parent for f in files)}
+        siblings = {*self.outline(file).definitions, *filter(lambda other: other[0].isupper(), nearby)} - {name}
+        lowered = {sibling.lower(): name.lower() for sibling in siblings}
+        return lowered | dict.fromkeys(siblings, name) | modules
 
     def has_flags(self, script: Path) -> bool:
         return any(

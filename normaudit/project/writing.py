@@ -1,4 +1,4 @@
-"""Writes edited files: all of them or none."""
+"""Writes files whole: a failure leaves the old contents."""
 
 from __future__ import annotations
 
@@ -38,6 +38,27 @@ def _uninterrupted() -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def write_file(path: Path, contents: str | bytes) -> None:
+    """A report, baseline or checkpoint. A device or pipe, such as /dev/stdout, is written directly."""
+    data = contents.encode("utf-8", "backslashreplace") if isinstance(contents, str) else contents
+    if path.absolute().is_relative_to("/dev") or (path.exists() and not path.is_file()):
+        path.write_bytes(data)
+        return
+    target = path.resolve()
+    spare = target.with_name(f".normaudit-{os.getpid()}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        spare.write_bytes(data)
+        if target.exists():
+            shutil.copymode(target, spare)
+        spare.replace(target)
+    except OSError as error:
+        raise AuditError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            spare.unlink()
 
 
 def write_all(originals: Mapping[str, bytes], edited: Mapping[str, bytes]) -> None:

@@ -13,7 +13,7 @@ from normaudit.catalogue import NOTICES
 from normaudit.findings import ModelReport, relative_path
 from normaudit.report.documents import SCHEMA, dumps, model_json
 from normaudit.report.profiles import cost_text, heading, number, print_table, profile_json, sparkline
-from normaudit.report.text import STYLES, excerpt, line
+from normaudit.report.text import STYLES, excerpt, line, places
 from normaudit.results import FixResult, Trial
 
 _TABLE_ROWS = 10
@@ -34,23 +34,27 @@ def trial_verdict(before: Trial, after: Trial) -> str:
 
 def _print_result(console: Console, result: FixResult) -> None:
     line(console, (result.name, "bold"), f" {heading(result.before)}")
+    attempted = bool(result.changes) or not all(check.passed for check in result.checks)
     for change in result.changes:
         line(console, ("  change    ", "green"), change)
-    for declined in result.declined:
-        line(console, ("  declined  ", "yellow"), f"{declined.location}: " if declined.location else "", str(declined))
+    for text in dict.fromkeys(map(str, result.declined)):
+        where = places(declined.location for declined in result.declined if str(declined) == text)
+        line(console, ("  declined  ", "yellow"), f"{where}: " if where else "", text)
     for finding in result.before.findings:
         if finding.rule in NOTICES and not result.changes:
             line(console, ("  note      ", "cyan"), finding.message)
     if not result.changes and not result.declined:
         line(console, "  nothing to change")
-    for check in result.checks:
+    if result.checks and not attempted:
+        line(console, ("  passed    ", "green"), "the edits for other models leave it as it was")
+    for check in result.checks if attempted else ():
         line(
             console,
             ("  passed    ", "green") if check.passed else ("  FAILED    ", STYLES["error"]),
             check.name,
             f": {check.detail}" * bool(check.detail),
         )
-    if result.after is not result.before and (result.changes or result.declined):
+    if result.after is not result.before and attempted:
         console.print()
         print_table(console, [result.before, result.after], _TABLE_ROWS)
         line(console, f"before  {cost_text(result.before)}")
@@ -101,6 +105,8 @@ def print_fixes(
         line(console, f"Wrote the converted weights to {relative_path(weights)}.")
     if written:
         line(console, (f"Wrote {', '.join(map(relative_path, written))}.", "bold"))
+    elif diff and failures:
+        line(console, ("This diff passed its checks. To write it, name only the models that can be run:", "bold"))
     elif diff:
         line(console, ("Every check passed. --write applies this diff:", "bold"))
     else:

@@ -128,7 +128,7 @@ def print_table(console: Console, profiles: Sequence[Profile], most: int) -> Non
             else " " + sparkline(console, row.histogram, 8)
         )
         text = (
-            f"{_cell(row.module, names)} {row.op[:12]:<12}"
+            f"{_cell(row.module or '(model)', names)} {row.op[:12]:<12}"
             + "".join(f"{cell:>{width}}" for cell, width in zip(cells, widths))
             + tail
         )
@@ -141,8 +141,12 @@ def cost_text(profile: Profile) -> str:
     cost = profile.cost
     if cost is None:
         return ""
-    backward = f", backward {cost.backward_ms:.3g} ms" if cost.backward_ms is not None else ""
-    return f"forward {cost.forward_ms:.3g} ms{backward}, peak memory {cost.peak_mib:,.1f} MiB".replace("e+03 ms", " s")
+    backward = f", backward {_duration(cost.backward_ms)}" if cost.backward_ms is not None else ""
+    return f"forward {_duration(cost.forward_ms)}{backward}, peak memory {cost.peak_mib:,.1f} MiB"
+
+
+def _duration(milliseconds: float) -> str:
+    return f"{milliseconds:.3g} ms" if milliseconds < 999 else f"{milliseconds / 1000:,.2f} s"
 
 
 def heading(profile: Profile) -> str:

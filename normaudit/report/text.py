@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -53,15 +55,29 @@ def excerpt(console: Console, location: Location | None, style: str) -> str:
     return gutter
 
 
-def print_finding(console: Console, finding: Finding) -> None:
-    style = STYLES[finding.severity]
-    line(console, (f"{finding.severity}[{finding.rule}]", style), ": ", (finding.cause, "bold"))
-    gutter = excerpt(console, finding.location, style)
-    details = {"layers": listed(filter(None, finding.modules)), "see": listed(finding.related), "help": finding.advice}
-    for label, text in details.items():
-        if text:
-            line(console, (f"{gutter} = ", "blue"), (f"{label}: ", "bold"), text)
-    console.print()
+def places(locations: Iterable[Location | None]) -> str:
+    by_file = itertools.groupby(sorted(filter(None, locations)), lambda place: place.path)
+    return "; ".join(f"{path}:{', '.join(str(place.line) for place in group)}" for path, group in by_file)
+
+
+def print_findings(console: Console, findings: Iterable[Finding]) -> None:
+    """Findings that differ only in their line share one entry."""
+    alike: dict[tuple[str, ...], list[Finding]] = defaultdict(list)
+    for finding in findings:
+        alike[finding.severity, finding.rule, finding.cause, finding.advice].append(finding)
+    for (severity, rule, cause, advice), group in alike.items():
+        line(console, (f"{severity}[{rule}]", STYLES[severity]), ": ", (cause, "bold"))
+        gutter = excerpt(console, group[0].location, STYLES[severity])
+        details = {
+            "also at": places(finding.location for finding in group[1:]),
+            "layers": listed(module for finding in group for module in finding.modules if module),
+            "see": listed(dict.fromkeys(place for finding in group for place in finding.related)),
+            "help": advice,
+        }
+        for label, text in details.items():
+            if text:
+                line(console, (f"{gutter} = ", "blue"), (f"{label}: ", "bold"), text)
+        console.print()
 
 
 def _fact(fact: Fact) -> str:
@@ -81,17 +97,18 @@ def _print_model(console: Console, model: ModelReport, verbose: bool) -> None:
             line(console, f"  {name.replace('_', ' '):<13}", _fact(fact), (f"  ({origin})" if origin else "", "dim"))
     if model.never_ran and model.status == "audited":
         line(console, f"  {'never ran':<13}", listed(model.never_ran), ("  (not checked)", "dim"))
-    for note in model.notes if verbose else ():
-        line(console, f"  {'passed over':<13}", (note, "dim"))
+    for error in model.passed_over if verbose else ():
+        line(console, f"  {'passed over':<13}", (str(error), "dim"))
     if model.status != "audited":
         label = "could not be audited" if model.status == "failed" else "was audited only in part"
         line(console, ("error", STYLES["error"]), ": ", (f"{model.name} {label}: {model.reason}", "bold"))
         excerpt(console, model.failed_at, STYLES["error"])
     console.print()
-    for finding in sorted(
-        model.findings, key=lambda f: (-SEVERITIES.index(f.severity), f.location or Location("", 0), f.rule)
-    ):
-        print_finding(console, finding)
+    print_findings(console, sorted(model.findings, key=_worst_first))
+
+
+def _worst_first(finding: Finding) -> tuple[int, Location, str]:
+    return -SEVERITIES.index(finding.severity), finding.location or Location("", 0), finding.rule
 
 
 def summary(report: Report) -> str:
@@ -105,7 +122,11 @@ def summary(report: Report) -> str:
         head = f"{', '.join(found) or 'No findings'} in {models}"
     hidden = [
         f"{count} {why}"
-        for count, why in ((report.suppressed, "suppressed"), (report.baselined, "in the baseline"))
+        for count, why in (
+            (report.suppressed, "suppressed"),
+            (report.baselined, "in the baseline"),
+            (len(report.unused), "unused and not audited"),
+        )
         if count
     ]
     return head + (f" ({', '.join(hidden)})." if hidden else ".")
@@ -114,22 +135,15 @@ def summary(report: Report) -> str:
 def print_report(console: Console, report: Report, verbose: bool = False) -> None:
     for model in report.models:
         _print_model(console, model, verbose)
-    for finding in report.comment_findings:
-        print_finding(console, finding)
-    for model in report.unused:
-        line(
-            console,
-            ("note", STYLES["note"]),
-            f": {model.name} ({model.location}) was not audited, and no script was seen to use it: {model.reason}",
-        )
+    print_findings(console, report.comment_findings)
+    if report.unused:
+        names = listed(dict.fromkeys(model.name for model in report.unused), 8)
+        why = "" if verbose else " (--verbose says why)"
+        text = f": no script was seen to use these, and they could not be run alone{why}: {names}"
+        line(console, ("note", STYLES["note"]), text)
+    for model in report.unused if verbose else ():
+        line(console, f"  {model.name} ({model.location}): {model.reason}")
     line(console, (summary(report), "bold"))
     if report.findings:
-        line(
-            console,
-            (
-                "`normaudit explain "
-                f"{max(report.findings, key=lambda f: SEVERITIES.index(f.severity)).rule}` says "
-                "more; `normaudit fix` proposes repairs.",
-                "dim",
-            ),
-        )
+        worst = min(report.findings, key=_worst_first).rule
+        line(console, (f"`normaudit explain {worst}` says more; `normaudit fix` proposes repairs.", "dim"))

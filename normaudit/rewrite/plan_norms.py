@@ -14,7 +14,7 @@ from normaudit.probe.examination import Examination
 from normaudit.rewrite.changes import NormKind, SwapNorm
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import has_learnt_statistics, is_synchronised
-from normaudit.trace.origins import init_of, origin_of
+from normaudit.trace.origins import loaded_at, origin_of
 from normaudit.trace.queries import consumers, is_affine, keeps_values, upstream
 from normaudit.trace.state import seeded
 from normaudit.trace.table import Kind
@@ -35,15 +35,12 @@ def norm_calls(examination: Examination) -> dict[str, list[Op]]:
     return calls
 
 
-def loaded_at(module: nn.Module) -> Any:
-    return next((init for p in module.parameters(recurse=False) if (init := init_of(p)) and init.pretrained), None)
-
-
 def mildest(examination: Examination, finding: Finding, module: Any, calls: list[Op]) -> str:
     assert finding.remedy
     setup, details = examination.setup, finding.remedy.details
     if isinstance(module, BatchNorm) and module.track_running_stats:
-        if loaded_at(module) or has_learnt_statistics(module) or details.get("freeze"):
+        unsure = examination.may_be_fresh(module)
+        if (loaded_at(module) and not unsure) or has_learnt_statistics(module) or details.get("freeze"):
             return "frozen"
         pooled = (setup.batch_size.value or 0) * (setup.devices.value or 0) > examination.thresholds.small_batch
         helped = (finding.rule == "bn-contrastive" and not details["queue"]) or (
@@ -51,6 +48,8 @@ def mildest(examination: Examination, finding: Finding, module: Any, calls: list
         )
         if helped and setup.parallel.value == "DistributedDataParallel" and not is_synchronised(module):
             return "sync"
+        if unsure:
+            raise Unsafe("the checkpoint was not read and covers only some layers, so this one may have no statistics")
     if len(calls[0].shape) == 2 and not any(op.weight for op in upstream(calls[0])):
         raise Unsafe("it standardizes the raw features, which no per-sample norm can do")
     return "ln" if details.get("per_position") or len(calls[0].shape) == 2 else "gn"

@@ -33,7 +33,7 @@ from normaudit.trace.activations import activation_after, is_gate
 from normaudit.trace.frames import is_users
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import has_learnt_statistics
-from normaudit.trace.origins import defined_at, init_of, origin_of
+from normaudit.trace.origins import defined_at, init_of, loaded_at, origin_of
 from normaudit.trace.queries import consumers, weights_of
 from normaudit.trace.table import Kind
 
@@ -182,11 +182,7 @@ class Planner:
                 self.plan.changes[self.plan.changes.index(swap)] = replace(swap, eps=1e-5, resets_eps=True)
             if swap and (name != "eps" or swap.to != "frozen") and (swap.to != "sync" or name == "eps"):
                 continue
-            if (
-                name == "eps"
-                and op.module is not None
-                and (has_learnt_statistics(op.module) or plan_norms.loaded_at(op.module))
-            ):
+            if name == "eps" and op.module is not None and (has_learnt_statistics(op.module) or loaded_at(op.module)):
                 raise Unsafe("the weights were trained with this eps")
             in_layer = _is_layer_of(op) and name != "training"
             names = list(inspect.signature(type(op.module)).parameters) if in_layer else op.spec.signature
@@ -299,7 +295,7 @@ class Planner:
         frozen = [
             examination.model.get_submodule(c.path) for c in changes if isinstance(c, SwapNorm) and c.to == "frozen"
         ]
-        if any(not has_learnt_statistics(module) and not plan_norms.loaded_at(module) for module in frozen):
+        if any(not has_learnt_statistics(module) and not loaded_at(module) for module in frozen):
             notes.append(
                 "Some frozen layers have no learnt statistics yet, so they normalize nothing until you load weights."
             )

@@ -26,7 +26,7 @@ from normaudit.rewrite.live import ACTIVATIONS
 from normaudit.rewrite.plan_init import ZEROS
 from normaudit.rewrite.plan_norms import Unsafe
 from normaudit.rewrite.source_file import SourceFile
-from normaudit.rewrite.source_norms import Style, write_swaps
+from normaudit.rewrite.source_norms import STYLES, Style, write_swaps
 from normaudit.rewrite.source_scope import ModelSource, common_parent, expression, is_within
 from normaudit.trace.origins import Site
 
@@ -60,7 +60,7 @@ def write_plan(source: ModelSource, plan: Plan, style: Style) -> Plan:
     if swaps or conversions:
         attempt([*conversions, *swaps], convert)
     for changes in by_finding.values():
-        attempt(changes, partial(_write_repair, source, changes))
+        attempt(changes, partial(_write_repair, source, changes, style))
     if not written.changes:
         written.notes = []
     return written
@@ -74,7 +74,7 @@ def _conversion(change: Convert, file: SourceFile, variable: str) -> str:
     return f"{file.imported('normaudit.nn', change.function)}(\n    {variable},\n{arguments})"
 
 
-def _write_repair(source: ModelSource, changes: list[Change]) -> list[Change]:
+def _write_repair(source: ModelSource, changes: list[Change], style: Style) -> list[Change]:
     inits = [change for change in changes if isinstance(change, Reinitialize)]
     others = [change for change in changes if not isinstance(change, Reinitialize)]
     for change in others:
@@ -93,7 +93,7 @@ def _write_repair(source: ModelSource, changes: list[Change]) -> list[Change]:
             if "loader" not in last_name(call).lower():
                 raise Unsafe(f"a library makes the loader at {change.loader}")
             _put_argument(file, call, "drop_last", None, "True")
-    return [*others, *_write_inits(source, inits)]
+    return [*others, *_write_inits(source, inits, narrowly=style == STYLES[0])]
 
 
 def _check_whole_line(source: ModelSource, change: SetArgument | SwapActivation, planned: list[Change]) -> None:
@@ -188,8 +188,11 @@ def _swap_activation(source: ModelSource, change: SwapActivation) -> None:
     file.replace(call, text)
 
 
-def _write_inits(source: ModelSource, inits: list[Reinitialize]) -> list[Reinitialize]:
-    """Edits each faulty call, which changes every parameter that it sets. Adds statements for the rest."""
+def _write_inits(source: ModelSource, inits: list[Reinitialize], narrowly: bool) -> list[Reinitialize]:
+    """Edits each faulty call, which changes every parameter that it sets. Adds statements for the rest.
+
+    `narrowly` keeps a call that suits most of its layers, and overrides it for the few that it does not.
+    """
     by_site: dict[Site | None, list[Reinitialize]] = defaultdict(list)
     for change in inits:
         by_site[change.site].append(change)
@@ -205,8 +208,10 @@ def _write_inits(source: ModelSource, inits: list[Reinitialize]) -> list[Reiniti
             for name, at in part.inits.items()
             if at == site
         ]
+        blameless = set(paths) - {change.path for change in changes}
         # A bias that harms hidden layers is often right for the output, as a prior.
-        if target is None or (changes[0].code == ZEROS and set(paths) - {change.path for change in changes}):
+        keeps_call = blameless and (changes[0].code == ZEROS or (narrowly and len(blameless) > 3 * len(changes)))
+        if target is None or keeps_call:
             added += changes
             continue
         source.check_unshared(file, call)

@@ -4,6 +4,7 @@ from normaudit.probe.examination import Examination
 from normaudit.rules.batch_statistics import samples_seen
 from normaudit.rules.hit import Hit, lines_of, plural
 from normaudit.trace.norms import is_synchronised, live_batch_norms
+from normaudit.trace.origins import loaded_at
 
 
 def check(examination: Examination) -> Iterator[Hit]:
@@ -14,7 +15,9 @@ def check(examination: Examination) -> Iterator[Hit]:
             continue
         synchronised = is_synchronised(op.module)
         advice = "use GroupNorm, which does not depend on the batch"
-        if setup.pretrained.value or examination.is_trained:
+        if examination.may_be_fresh(op.module) and not examination.is_trained:
+            advice = "freeze the layers that the checkpoint covers, and use GroupNorm or SyncBatchNorm for the rest"
+        elif examination.is_trained or loaded_at(op.module):
             advice = "freeze it, so that it keeps the statistics it was trained with"
         elif setup.several_devices and not synchronised:
             advice += ", or pool the devices with SyncBatchNorm"

@@ -119,8 +119,8 @@ def _dead_layer(op: Op, examination: Examination) -> Hit | None:
         return None
     scale = op.source.arg("weight") if op.source.kind is Kind.NORM else None
     if before.mean_square == 0:
-        if scale is None or not examination.weights(scale).is_zero:
-            return None  # a zero weight layer is init-symmetry's to judge
+        if scale is None or not op.has(Trait.RECTIFIER) or not examination.weights(scale).is_zero:
+            return None  # smooth activations have a slope at zero, and a zero weight layer is init-symmetry's to judge
         cause = (
             "this norm's scale starts at zero before a ReLU, which then passes no "
             "gradient to it or to the layers before it"

@@ -52,7 +52,7 @@ def audit(subject: Subject) -> ModelReport:
             (),
             error.location,
             RULES,
-            notes=subject.notes,
+            passed_over=subject.passed_over,
         )
 
 
@@ -92,7 +92,7 @@ def judge(examination: Examination) -> ModelReport:
         obstacle.location if obstacle else None,
         tuple(skipped),
         _never_ran(examination),
-        subject.notes,
+        subject.passed_over,
     )
 
 

@@ -11,7 +11,7 @@ from normaudit.trace.table import Kind, Trait
 
 
 def used_init(layer: Op, examination: Examination) -> str:
-    return f"{init_name(layer, examination.weights(weights_of(layer)[0]))} init"
+    return init_name(layer, examination.weights(weights_of(layer)[0]))
 
 
 def suited_init(layer: Op) -> str:

@@ -2,6 +2,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
+from normaudit.findings import Severity
 from normaudit.probe.examination import Examination
 from normaudit.probe.weights import set_at
 from normaudit.rules.hit import Hit, short
@@ -102,6 +103,8 @@ def _hit(examination: Examination, op: Op, onset: Op, share: float) -> Hit:
             onset=onset,
         )
     bias, weights = bias_of(layer), examination.weights(weights_of(layer)[0])
+    severity: Severity = "error" if share > 0.8 else "warning"
+    action: str | None = "init"
     if bias and examination.weights(bias).rms > 0.7 * spread:
         cause, advice, place = (
             f"a bias of {short(examination.weights(bias).mean)}",
@@ -113,19 +116,21 @@ def _hit(examination: Examination, op: Op, onset: Op, share: float) -> Hit:
         and weights.rms * fan_in(layer) ** 0.5 < 2
         and abs(weights.mean) < 0.3 * weights.std
     ):
-        cause, advice, place = "the layer's own input is large, which", "normalize that input", examination.place(layer)
+        cause, advice, place = "a large input to this layer", "normalize that input", examination.place(layer)
+        if op not in examination.on_main_path and not is_gate(op):  # beside the signal, as in attention scores
+            severity, action = "note", None
     else:
         cause, advice, place = used_init(layer, examination), suited_init(layer), set_at(layer)
     return Hit(
-        "error" if share > 0.8 else "warning",
+        severity,
         place,
         layers,
         f"{cause} gives {op.name} inputs of size {short(spread)}: {what}, where the gradient is almost zero",
         advice,
         evidence,
         [examination.place(op), *(set_at(other) for other in layers)],
-        "init",
-        onset=onset,
+        action,
+        onset=onset if severity != "note" else None,
     )
 
 

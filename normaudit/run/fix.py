@@ -38,7 +38,16 @@ class SourceFix:
 
     @property
     def exit_status(self) -> int:
-        return 2 if self.failures else int(not all(result.complete for result in self.results))
+        """A declined note counts only if nothing was changed."""
+        changed = any(result.changes for result in self.results)
+        declined = [d for result in self.results for d in result.declined if not (d.minor and changed)]
+        return 2 if self.failures else int(bool(declined))
+
+
+def _reasons(plan: Plan) -> set[str | None]:
+    """The rules that a plan is chiefly for. Models with one in common may edit the lines that they share."""
+    chief = [change for change in plan.changes if not change.minor] or plan.changes
+    return {change.finding.rule if change.finding else None for change in chief}
 
 
 class SourceFixer:
@@ -60,7 +69,7 @@ class SourceFixer:
         trained = any(o.result and o.result.before.snapshot.report.setup.batch_size.value for o in outcomes)
         failures = (
             *self.targets.unreadable,
-            *(failure(o) for o in outcomes if o.error and not (trained and is_unused(o))),
+            *(failure(o) for o in outcomes if o.error and not (trained and is_unused(o, self.targets))),
         )
         self.planned = sorted((o for o in outcomes if o.result), key=lambda o: (str(o.candidate.file), o.name))
         if not self.planned and not failures:
@@ -103,7 +112,6 @@ class SourceFixer:
 
     def _edit(self, style: Style, with_minor: bool) -> tuple[Workspace, list[Plan]]:
         workspace = Workspace(tuple(self.targets.projects))
-        changing = {outcome.name for outcome in self.planned if outcome.result.plan.changes}
         plans = []
         for outcome in self.planned:
             planned: tasks.Planned = outcome.result
@@ -116,7 +124,8 @@ class SourceFixer:
                 plan.decline("with this edit the model does not pass its checks", change.finding)
             own = {part.kind for part in planned.parts.values()}
             own |= {site.function for part in planned.parts.values() if part.origin for site in part.origin.sites}
-            others = partial(models_using, self.targets.finder(outcome.job.root), changing, own)
+            alike = {o.name for o in self.planned if _reasons(o.result.plan) & _reasons(planned.plan)}
+            others = partial(models_using, self.targets.finder(outcome.job.root), alike, own)
             state = workspace.state()
             try:
                 written = write_plan(ModelSource(workspace, planned.parts, planned.files, others), plan, style)
@@ -131,7 +140,8 @@ class SourceFixer:
     def _verify(self, plans: list[Plan], edited: dict[str, bytes]) -> tuple[FixResult, ...]:
         """Every model whose source is touched is rebuilt, also one that was meant to stay the same."""
         touched = [outcome for outcome in self.planned if edited.keys() & set(map(str, outcome.result.files))]
-        schedule = self._schedule(partial(tasks.measure_edited, measures=self.measures))
+        changed = {outcome.name for outcome, plan in zip(self.planned, plans) if plan.changes}
+        schedule = self._schedule(partial(tasks.measure_edited, measures=self.measures, changed=changed))
         with tempfile.TemporaryDirectory(prefix="normaudit-") as folder:
             jobs = {}
             for number, outcome in enumerate(touched):

@@ -12,7 +12,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
@@ -28,7 +28,7 @@ _HEAVY_LIBRARIES = ("torchvision", "timm", "transformers")
 
 @dataclass(frozen=True)
 class Limits:
-    seconds: float = 120  # for one stage: running the script, building a model, or auditing it
+    seconds: float = 120  # for a script, and for each model that it builds
     gigabytes: float | None = None  # three quarters of the machine's memory
     workers: int | None = None
 
@@ -40,7 +40,10 @@ class Running:
     pipe: Connection
     scratch: str
     busy_with: Candidate | None = None
-    since: float = field(default_factory=time.monotonic)
+    since: float = field(default_factory=time.monotonic)  # its last message
+    spent: Counter[Candidate | None] = field(
+        default_factory=Counter
+    )  # before that, in milliseconds; None is the script
 
 
 def cores() -> int:
@@ -119,18 +122,23 @@ def _receive(worker: Running) -> tuple[Any, ...]:
             "crashed",
             f"its code ended the process ({signal.Signals(-code).name if code < 0 else f'exit status {code}'})",
         )
+    now = time.monotonic()
+    worker.spent[worker.busy_with] += round(1000 * (now - worker.since))
+    worker.since = now
     if message[0] == "started":
         worker.busy_with = message[1]
-    worker.since = time.monotonic()
+    elif message[0] in ("progress", "built"):  # the next stage of a profile or fix, or the next model of one name
+        del worker.spent[worker.busy_with]
     return message
 
 
 def _over_limit(worker: Running, limits: Limits) -> tuple[Any, ...] | None:
     import psutil
 
+    silence = time.monotonic() - worker.since
     # A script that stalls outside any model gets another try, so it need not be waited for as long.
-    retried = worker.busy_with is None and worker.job.can_retry_hastily
-    if time.monotonic() - worker.since > (limits.seconds / 6 if retried else limits.seconds):
+    stalled = worker.busy_with is None and worker.job.can_retry_hastily and silence > limits.seconds / 6
+    if stalled or worker.spent[worker.busy_with] / 1000 + silence > limits.seconds:
         return "crashed", f"it was still running after {limits.seconds:g} s; --timeout raises the limit"
     allowed = limits.gigabytes or 0.75 * psutil.virtual_memory().total / 1e9
     with contextlib.suppress(psutil.Error):

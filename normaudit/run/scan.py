@@ -47,10 +47,12 @@ def failure(outcome: Outcome) -> ModelReport:
     )
 
 
-def is_unused(outcome: Outcome) -> bool:
-    """Whether no script built it, so that its required arguments were guesses."""
+def is_unused(outcome: Outcome, targets: Targets) -> bool:
+    """Whether no script built it, and either its required arguments were guesses or nothing uses it at all."""
     candidate = outcome.candidate
-    return candidate.needs_arguments and not candidate.explicit and candidate in outcome.job.build_rest
+    if candidate.explicit or not candidate.name or candidate not in outcome.job.build_rest:
+        return False
+    return candidate.needs_arguments or targets.finder(candidate.file).is_leftover(candidate)
 
 
 def assemble(outcomes: list[Outcome], targets: Targets, config: Config) -> Report:
@@ -65,9 +67,9 @@ def assemble(outcomes: list[Outcome], targets: Targets, config: Config) -> Repor
             continue
         if (
             model.status != "audited"
-            and is_unused(outcome)
             and not model.setup.optimizer.value
             and targets.candidates.get(candidate) in trained
+            and is_unused(outcome, targets)
         ):
             unused.append(replace(model, findings=()))
         else:

@@ -108,7 +108,8 @@ def _add_folder(targets: Targets, folder: Path, excluded: Callable[[Path], bool]
             outline = project.outline(path)
             if _MAY_DEFINE_MODELS.search(outline.text) or project.is_training_script(path):
                 found += finder.candidates(path)
-                if project.is_training_script(path) or finder.has_model_variable(path):
+                trains = project.is_training_script(path) and not project.only_evaluates(path)
+                if trains or finder.has_model_variable(path):
                     found.append(Candidate(path))
         except AuditError as error:
             targets.unreadable.append(_unreadable(path, error))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,7 +19,17 @@ from normaudit.rewrite.changes import Part, Plan
 from normaudit.rewrite.planner import Request, parts_of
 from normaudit.rules.engine import audit, judge
 from normaudit.trace.state import seeded
-from normaudit.verify.fixer import Measures, Version, examined, fix_live, make_plan, measure, rewritten
+from normaudit.verify.fixer import (
+    CHECKS_ONLY,
+    Measures,
+    Version,
+    examined,
+    fix_live,
+    make_plan,
+    measure,
+    rewritten,
+    snapshot_of,
+)
 
 _CPU_BATCH = 8
 _GPU_BATCH = 64
@@ -64,8 +75,9 @@ def plan_fix(subject: Subject, request: Request, measures: Measures) -> Planned:
     original = copy_of(subject.model) if request.to == "auto" or subject.options.weights else subject.model
     parts = parts_of(subject.model)
     with examined(subject) as examination:
-        before = measure(examination, measures)
-        plan = make_plan(examination, before, request, original)
+        snapshot = snapshot_of(examination)
+        plan = make_plan(examination, snapshot, request, original)
+        before = measure(examination, snapshot, measures if plan.changes else CHECKS_ONLY)
         example = examination.example.to(torch.device("cpu"))
     checkpoint = None
     if subject.options.weights and plan.changes:
@@ -82,6 +94,6 @@ def fix_in_memory(subject: Subject, request: Request, measures: Measures) -> Fix
     return replace(result, model=None, notes=(*result.notes, advice))
 
 
-def measure_edited(subject: Subject, measures: Measures) -> Version:
+def measure_edited(subject: Subject, measures: Measures, changed: Collection[str]) -> Version:
     with examined(subject) as examination:
-        return measure(examination, measures)
+        return measure(examination, snapshot_of(examination), measures if subject.name in changed else CHECKS_ONLY)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import gc
+import multiprocessing
 import os
 import signal
 import sys
 import threading
-import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -94,11 +94,11 @@ def _detach() -> None:
         os.dup2(nothing, descriptor)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     sys.stdout, sys.stderr = (open(n, "w", encoding="utf-8", errors="replace", closefd=False) for n in (1, 2))  # noqa: SIM115
-    parent, sleep = os.getppid(), time.sleep
+    parent = multiprocessing.parent_process()
 
     def watch() -> None:
-        while os.getppid() == parent:
-            sleep(0.5)
+        assert parent
+        parent.join()
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

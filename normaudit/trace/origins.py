@@ -64,6 +64,7 @@ class Init:
     random: bool = True
     pretrained: bool = False
     in_constructor: bool = False  # of pretrained values: loaded before the model was finished
+    partial: bool = False  # of withheld values: the load takes only the keys that match, whichever those are
 
 
 # Keyed by storage, which `.data`, views and Parameter wrappers all share.
@@ -78,6 +79,12 @@ def init_of(tensor: Tensor | None) -> Init | None:
     if tensor is None or not _INITS or nn.parameter.is_lazy(tensor) or tensor.is_sparse:
         return None
     return _INITS.get(tensor.untyped_storage())
+
+
+def loaded_at(module: nn.Module | None) -> Init | None:
+    """How a layer's own parameters got pretrained values, if they did."""
+    parameters = module.parameters(recurse=False) if module is not None else ()
+    return next((init for p in parameters if (init := init_of(p)) and init.pretrained), None)
 
 
 def origin_of(module: nn.Module | None) -> Origin | None:

@@ -10,7 +10,8 @@ from torch import nn
 
 from normaudit.findings import AuditError
 from normaudit.load.subject import Subject, copy_of
-from normaudit.probe.devices import choose_device, on_device
+from normaudit.probe.cost import measure_cost
+from normaudit.probe.devices import choose_device, device_of, on_device
 from normaudit.probe.examination import Examination, examine
 from normaudit.results import Check, Declined, FixResult, Trial
 from normaudit.rewrite import live
@@ -32,6 +33,9 @@ class Measures:
     trial: bool = False
 
 
+CHECKS_ONLY = Measures(timing=False)
+
+
 @dataclass(frozen=True)
 class Version:
     snapshot: Snapshot
@@ -49,10 +53,19 @@ def examined(subject: Subject) -> Iterator[Examination]:
         yield examination
 
 
-def measure(examination: Examination, measures: Measures) -> Version:
-    examination.subject.progress(f"{examination.subject.name}: measuring")
-    trial = run_trial(examination.subject, examination.example, examination.trace) if measures.trial else None
-    return Version(take_snapshot(examination, measures.timing), trial)
+def snapshot_of(examination: Examination) -> Snapshot:
+    examination.subject.progress(f"{examination.subject.name}: checking")
+    return take_snapshot(examination)
+
+
+def measure(examination: Examination, snapshot: Snapshot, measures: Measures) -> Version:
+    """Adds the slow measurements, which only a model that changes needs."""
+    subject, example = examination.subject, examination.example
+    subject.progress(f"{subject.name}: measuring")
+    if measures.timing:
+        cost = measure_cost(subject.model, example, device_of(subject.model))
+        snapshot = replace(snapshot, profile=replace(snapshot.profile, cost=cost))
+    return Version(snapshot, run_trial(subject, example, examination.trace) if measures.trial else None)
 
 
 def compare(before: Version, after: Version, changes: list[Change]) -> tuple[Check, ...]:
@@ -92,14 +105,14 @@ def rewritten(model: nn.Module, plan: Plan, example: Example, keep_going: bool) 
         return live.apply(copy_of(model), [c for c in plan.changes if c not in calls], example)
 
 
-def make_plan(examination: Examination, before: Version, request: Request, original: nn.Module) -> Plan:
+def make_plan(examination: Examination, before: Snapshot, request: Request, original: nn.Module) -> Plan:
     """For `auto`, the mildest effort after which the repaired findings stay away."""
     if request.to != "auto":
         return Planner(examination, request).conversion()
     has_data = examination.subject.input_is_given and not request.for_source
     plans = []
     for effort in EFFORTS if has_data else EFFORTS[:-1]:
-        plan = Planner(examination, request, effort).repairs(before.snapshot.report.findings)
+        plan = Planner(examination, request, effort).repairs(before.report.findings)
         plans.append(plan)
         if not any(isinstance(change, Reinitialize | SwapActivation) for change in plan.changes) or _settle(
             plan, examination, request, effort, original
@@ -145,19 +158,17 @@ def _overlaps(change: Change, other: Change) -> bool:
 def fix_live(subject: Subject, request: Request, measures: Measures) -> FixResult:
     original = copy_of(subject.model)
     with examined(subject) as examination:
-        before = measure(examination, measures)
-        plan = make_plan(examination, before, request, original)
+        snapshot = snapshot_of(examination)
+        plan = make_plan(examination, snapshot, request, original)
+        before = measure(examination, snapshot, measures)
         example = examination.example
-    home = next(
-        (parameter.device for parameter in original.parameters()),
-        example.tensors[0].device if example.tensors else "cpu",
-    )
-    model = rewritten(original, plan, example.to(home), keep_going=False)  # type: ignore[arg-type]
+    home = example.to(device_of(original))
+    model = rewritten(original, plan, home, keep_going=False) if plan.changes else original
     if not plan.changes:
         return replace(result_of(plan, before, None, ()), model=original)
     try:
         with examined(replace(examination.subject, model=model, example=example)) as again:
-            after = measure(again, measures)
+            after = measure(again, snapshot_of(again), measures)
     except AuditError as error:
         return replace(result_of(plan, before, None, did_not_run(error.message)), model=original)
     result = result_of(plan, before, after, compare(before, after, plan.changes))

@@ -6,11 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import torch
-
 from normaudit.findings import ModelReport
 from normaudit.probe import experiments
-from normaudit.probe.cost import measure_cost
+from normaudit.probe.devices import device_of
 from normaudit.probe.examination import Examination
 from normaudit.probe.profiler import to_profile
 from normaudit.probe.weights import Weights
@@ -72,9 +70,8 @@ def step_of(op: Op) -> Step:
     return Step(op.path, "frozen_batch_norm" if frozen else op.name)
 
 
-def take_snapshot(examination: Examination, timing: bool) -> Snapshot:
+def take_snapshot(examination: Examination) -> Snapshot:
     model, example, trace, subject = examination.model, examination.example, examination.trace, examination.subject
-    device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
     report = judge(examination)
     changed = record(model, experiments.with_first_sample_changed(example))
     pairs = [
@@ -82,7 +79,7 @@ def take_snapshot(examination: Examination, timing: bool) -> Snapshot:
         for a, b in zip(outputs_in(trace.result), outputs_in(changed.result))
         if a.shape == b.shape and a.is_floating_point()
     ]
-    profile = to_profile(subject, example, trace, examination.measured, device, {})
+    profile = to_profile(subject, example, trace, examination.measured, device_of(model), {})
     spreads = [
         stats.variance**0.5
         for op in examination.on_main_path
@@ -90,7 +87,7 @@ def take_snapshot(examination: Examination, timing: bool) -> Snapshot:
     ]
     return Snapshot(
         report,
-        replace(profile, findings=report.findings, cost=measure_cost(model, example, device) if timing else None),
+        replace(profile, findings=report.findings),
         tuple(step_of(op) for op in trace.ops if is_structural(op)),
         tuple(
             tuple(s for d, s in enumerate(op.shape) if not (op.samples and d == op.samples.dim) and not op.pairwise)

@@ -1,0 +1,75 @@
+"""The findings that a project has accepted, and the file that lists them."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from normaudit.findings import AuditError, Finding, Report, relative_path
+
+SCHEMA = 1
+
+
+class Entry(NamedTuple):
+    fingerprint: str
+    rule: str
+    model: str
+    file: str | None
+
+
+def read(path: Path) -> list[Entry]:
+    try:
+        document = json.loads(path.read_bytes())
+        if document["schema"] != SCHEMA:
+            raise AuditError(f"{path} is a baseline of schema {document['schema']}; upgrade normaudit to read it")
+        return [
+            Entry(entry["fingerprint"], entry.get("rule", ""), entry.get("model", ""), entry.get("file"))
+            for entry in document["findings"]
+        ]
+    except FileNotFoundError:
+        raise AuditError(f"the baseline {path} does not exist; create it with --update-baseline") from None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise AuditError(f"{path} is not a normaudit baseline ({type(error).__name__}: {error})") from None
+
+
+def to_text(entries: Sequence[Entry]) -> str:
+    ordered = sorted(entries, key=lambda entry: list(map(str, reversed(entry))))
+    return json.dumps({"schema": SCHEMA, "findings": [entry._asdict() for entry in ordered]}, indent=2) + "\n"
+
+
+def updated(
+    old: Sequence[Entry], report: Report, root: Path, scope: Sequence[Path], is_selected: Callable[[str], bool]
+) -> list[Entry]:
+    """Today's findings, and the old entries that this scan had no chance to find again."""
+    unfinished = {model.name for model in report.incomplete}
+    audited = {model.name for model in report.models} - unfinished
+    scanned = {Path(m.location.file) for m in report.models if m.location}
+    fresh = [
+        Entry(f.fingerprint(root), f.rule, f.model, relative_path(f.location.file, root) if f.location else None)
+        for f in report.findings
+    ]
+    scanned |= {root / entry.file for entry in fresh if entry.file}
+
+    def was_looked_for(entry: Entry) -> bool:
+        file = root / (entry.file or "")
+        if not file.exists():
+            return True
+        in_scope = any(map(file.is_relative_to, scope)) and not unfinished
+        return is_selected(entry.rule) and (in_scope or (entry.model in audited and file in scanned))
+
+    return fresh + [entry for entry in old if entry not in fresh and not was_looked_for(entry)]
+
+
+def applied(entries: Sequence[Entry], report: Report, root: Path) -> Report:
+    known = Counter(entry.fingerprint for entry in entries)
+
+    def dropped(finding: Finding) -> bool:
+        known[finding.fingerprint(root)] -= 1
+        return known[finding.fingerprint(root)] >= 0
+
+    report, count = report.without(dropped)
+    return replace(report, baselined=count)

@@ -1,0 +1,174 @@
+"""The clutter around a real model: leftover blocks, other frameworks, missing config libraries and samplers."""
+
+import pytest
+from programs import FIT, NET, SMALL_BATCH
+
+TRAIN = "from loop import fit\nfrom models import *\n"
+
+
+@pytest.fixture
+def project(repo):
+    repo.write("models.py", NET)
+    repo.write("loop.py", FIT)
+    return repo
+
+
+def test_a_leftover_block_neither_fails_the_gate_nor_blocks_a_fix(project):
+    blocks = """
+class Wide(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(768, 4, 3)
+
+    def forward(self, x):
+        return self.conv(x)
+
+class Stale(Wide):
+    def forward(self, x):
+        return self.removed(x)
+
+class Spare(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(512, 4, 3)
+
+    def forward(self, x):
+        return self.conv(x)
+"""
+    project.write("models.py", NET + blocks)
+    project.write("train.py", TRAIN + "fit(Net(), 2)\n")
+    scan = project.scan()
+    assert (scan.status, scan.model("Spare")["status"]) == (1, "audited")
+    assert [model["name"] for model in scan.document["unused"]] == ["Stale"]
+    assert "1 unused and not audited" in project.run("scan").stdout
+    assert project.run("fix", "--write").returncode == 0
+    project.write("other.py", "from models import Stale\n")
+    assert project.scan().model("Stale")["status"] != "audited"
+
+
+def test_a_missing_config_library_still_reads_its_file(project):
+    project.write("configs/small.yaml", "GPUS: (0,1)\nTRAIN:\n  BATCH_SIZE_PER_GPU: 3\n")
+    project.write(
+        "train.py",
+        TRAIN
+        + """
+from absent_config_library import Node
+
+config = Node()
+config.GPUS = (0,)
+config.TRAIN = Node()
+config.TRAIN.BATCH_SIZE_PER_GPU = 32
+config.TRAIN.WIDTH = 24
+config.merge_from_file("configs/small.yaml")
+
+def main():
+    if torch.cuda.device_count() != len(config.GPUS):
+        return
+    model = nn.DataParallel(Net(config.TRAIN.WIDTH), device_ids=list(config.GPUS))
+    fit(model, config.TRAIN.BATCH_SIZE_PER_GPU * len(config.GPUS))
+
+main()
+""",
+    )
+    scan = project.scan("models.py")
+    assert [scan.setup("Net", key) for key in ("batch_size", "devices", "stand_ins")] == [3, 2, None]
+
+
+def test_scripts_that_train_no_torch_model_are_not_run(project):
+    project.write("train.py", TRAIN + "fit(Net(), 32)\n")
+    project.write("eval.py", TRAIN + "if __name__ == '__main__':\n    print(Net(width=8))\n")
+    project.write("old/train.py", "import os, keras\nkeras.Sequential().fit()\nos.abort()\n", imports=False)
+    scan = project.scan()
+    assert (scan.status, [model["name"] for model in scan.models]) == (0, ["Net"])
+
+
+def test_a_sampler_and_a_search_that_work_on_stand_ins_are_cut_short(project):
+    project.write(
+        "train.py",
+        TRAIN
+        + """
+import absent
+
+class Sampler(nn.Module):
+    def step(self, x):
+        assert absent.denoise(x).shape == x.shape
+
+    def forward(self, x):
+        for _ in range(10**9):
+            self.step(x)
+
+def search(depth):
+    assert absent.is_legal(depth)
+    return depth and [search(depth - 1) for _ in "ab"]
+
+with torch.no_grad():
+    Sampler()(torch.zeros(1))
+model = Net()
+fit(model, 2)
+other = Net(8)
+search(60)
+""",
+    )
+    scan = project.scan("train.py", "--timeout", "60")
+    assert scan.setup("Net", "loss") == "cross_entropy" and scan.alarms("Net") == {"bn-small-batch"}
+
+
+def test_a_model_flag_finds_a_class_in_a_sibling_file(project):
+    project.write("wide.py", NET.replace("class Net", "class WideNet"))
+    project.write(
+        "train.py",
+        TRAIN
+        + """
+import argparse
+from wide import WideNet
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--model", default="NET")
+settings = {}
+settings["batch_size"] = 3
+fit({"Net": Net, "WideNet": WideNet}[parser.parse_args().model](), settings["batch_size"])
+""",
+    )
+    scan = project.scan("models.py", "wide.py")
+    assert scan.setup("Net", "loss") == scan.setup("WideNet", "loss") == "cross_entropy"
+    assert scan.model("Net")["setup"]["batch_size"]["source"] == f"train.py:{project.line_of('train.py', '= 3')}"
+
+
+def test_a_checkpoint_that_the_script_saved_is_not_pretrained(project):
+    project.write(
+        "train.py",
+        TRAIN + "model = Net()\ntorch.save(model.state_dict(), 'best.pt')\n"
+        "model.load_state_dict(torch.load('best.pt'))\nfit(model, 2)\n",
+    )
+    scan = project.scan("models.py")
+    assert scan.setup("Net", "pretrained") is None and "GroupNorm" in scan.findings[0]["message"]
+
+
+def test_only_layers_with_pretrained_statistics_are_frozen(project):
+    project.write(
+        "train.py",
+        TRAIN + "model = Net()\nmodel.load_state_dict(torch.load('imagenet.pt'), strict=False)\nfit(model, 2)\n",
+    )
+    done = project.run("fix", "models.py")
+    assert done.returncode == 1 and "covers only some layers" in done.stdout and "+++" not in done.stdout
+
+    project.write(
+        "train.py", TRAIN + "model = Net()\nmodel.conv.load_state_dict(torch.load('imagenet.pt'))\nfit(model, 2)\n"
+    )
+    scan = project.scan("models.py")
+    assert scan.setup("Net", "pretrained") and "freeze" not in scan.findings[0]["message"]
+
+
+def test_one_cause_on_several_lines_is_printed_once(repo):
+    second = "(width)\n        self.again = nn.BatchNorm2d(width)\n"
+    repo.write(
+        "sub/model.py",
+        "import absent\n"
+        + SMALL_BATCH.replace("(width)\n", second)
+        .replace("self.norm(", "self.again(self.norm(")
+        .replace("(x)))", "(x))))"),
+    )
+    text = repo.run("scan", "sub/model.py", "--verbose").stdout
+    assert text.count("[bn-small-batch]") == 1 and "2 errors" in text
+    assert f"also at: sub/model.py:{repo.line_of('sub/model.py', 'self.again =')}" in text
+    assert "passed over  sub/model.py:4" in text
