@@ -146,6 +146,7 @@ class ModelReport:
     skipped_rules: tuple[str, ...] = ()
     never_ran: tuple[str, ...] = ()
     passed_over: tuple[AuditError, ...] = ()  # statements of the script that failed
+    definition: Location | None = None  # of its class, if that is the user's
     target: str | None = None  # names this model on the command line
 
 

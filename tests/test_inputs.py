@@ -1,5 +1,7 @@
 """Finding an input with no evidence but the model."""
 
+from functools import partial
+
 import pytest
 import torch
 from test_trace import Lambda
@@ -7,6 +9,9 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import normaudit
+from normaudit.load.sizing import fit
+from normaudit.trace.example import Example
+from normaudit.trace.recorder import record
 
 
 def found(model):
@@ -90,3 +95,9 @@ def test_a_small_probe_is_not_blamed_on_the_model():
 def test_a_wrong_input_is_an_error():
     with pytest.raises(normaudit.AuditError, match="forward pass fails on 5"):
         normaudit.scan(nn.Sequential(nn.Linear(4, 4)), torch.randn(2, 5))
+
+
+def test_a_spectrogram_is_cropped_along_time_whichever_axis_that_is():
+    for model, shape in ((nn.Conv1d(201, 4, 3), (201, 300)), (nn.Linear(201, 4), (300, 201))):
+        example, trace = fit(model, Example.of(torch.randn(2, *shape)), partial(record, model))
+        assert trace.error is None and sorted(example.tensors[0].shape[1:]) == [32, 201]

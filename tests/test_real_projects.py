@@ -1,6 +1,9 @@
 """The clutter around a real model: leftover blocks, other frameworks, missing config libraries and samplers."""
 
+import json
+
 import pytest
+from conftest import IMPORTS
 from programs import FIT, NET, SMALL_BATCH
 
 TRAIN = "from loop import fit\nfrom models import *\n"
@@ -172,3 +175,63 @@ def test_one_cause_on_several_lines_is_printed_once(repo):
     assert text.count("[bn-small-batch]") == 1 and "2 errors" in text
     assert f"also at: sub/model.py:{repo.line_of('sub/model.py', 'self.again =')}" in text
     assert "passed over  sub/model.py:4" in text
+
+
+def test_a_demo_scripts_copy_of_a_model_is_not_reported_again(project):
+    project.write("train.py", TRAIN + "fit(Net(), 2)\n")
+    project.write("app.py", "from models import Net\n\nmodel = Net(width=8).eval()\n")
+    assert [(model["name"], model["setup"]["batch_size"]["value"]) for model in project.scan().models] == [("Net", 2)]
+
+
+def test_a_swallowed_import_is_named(repo):
+    optional = "try:\n    from fast_kernels import scan\nexcept ImportError:\n    pass\n"
+    repo.write("model.py", optional + NET.replace("self.conv(x)", "scan(self.conv(x))"))
+    reason = repo.scan("model.py").model("Net")["reason"]
+    assert "needs fast_kernels.scan" in reason and "--input" not in reason
+
+
+def test_a_constructor_that_inspects_its_checkpoint(repo):
+    repo.write(
+        "model.py",
+        NET
+        + """
+def load(backbone):
+    saved = torch.load("absent.pth")
+    if not [key for key in saved if key in backbone.state_dict()]:
+        raise ValueError("wrong checkpoint")
+    backbone.load_state_dict(saved)
+    return backbone
+
+class Tuned(nn.Sequential):
+    def __init__(self):
+        super().__init__(load(Net()), nn.Linear(4, 2))
+""",
+    )
+    scan = repo.scan("model.py", "--batch-size", "2")
+    assert scan.setup("Tuned", "pretrained") and "freeze it" in scan.findings[0]["message"]
+
+
+def test_a_leak_is_found_when_the_script_calls_the_model_twice(repo):
+    repo.write(
+        "model.py",
+        """
+        class Causal(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.conv, self.norm = nn.Conv1d(4, 8, 3, bias=False), nn.BatchNorm1d(8)
+
+            def forward(self, x):
+                return self.norm(self.conv(F.pad(x, (2, 0))))
+
+        model = Causal()
+        model(torch.randn(16, 4, 40)), model(torch.randn(16, 4, 40))
+        """,
+    )
+    assert repo.scan("model.py").alarms() == {"norm-sequence-leak"}
+
+
+def test_a_notebook_with_magics_as_people_write_them(repo):
+    cells = ["cd ..", "ls -l data\npwd", "%%bash\necho $HOME", "  rate = 0.1", "files = !ls\n%time x = 1", "nn.Linear?"]
+    cells = [IMPORTS, *cells, SMALL_BATCH]
+    repo.write("run.ipynb", json.dumps({"cells": [{"cell_type": "code", "source": cell} for cell in cells]}))
+    assert repo.scan("run.ipynb").alarms() == {"bn-small-batch"}

@@ -229,3 +229,11 @@ def test_saturated_attention_scores_beside_the_signal_are_a_note():
     model = Lambda(forward, project=nn.Linear(16, 16), score=nn.Linear(16, 1), head=nn.Linear(16, 2))
     findings = normaudit.scan(model, torch.randn(8, 5, 16)).findings
     assert [(f.rule, f.severity) for f in findings] == [("saturated-activation", "note")]
+
+
+def test_a_model_that_needs_positive_inputs_gets_them():
+    model = nn.Sequential(Lambda(lambda self, x: x.sqrt()), convnet(norm=nn.Identity))
+    assert not alarms(normaudit.scan(model))
+    hidden = nn.Sequential(model, Lambda(lambda self, x: x.nan_to_num()))
+    with pytest.raises(normaudit.AuditError, match="NaN, first at sqrt"):
+        normaudit.scan(hidden, torch.randn(4, 3, 16, 16))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections import OrderedDict
 from dataclasses import replace
@@ -22,10 +23,10 @@ _MAX_LOADED_BYTES = 200_000_000
 
 
 class Withheld(OrderedDict[str, Any]):
-    """An empty checkpoint, with every key that code might look for."""
+    """A checkpoint that was not read, with every key that code might look for."""
 
-    def __missing__(self, key: str) -> Any:
-        return type(self)() if any(word in key for word in ("state", "model", "net", "weights")) else Unknown(key)
+    def __missing__(self, key: Any) -> Any:
+        return type(self)(self) if re.search("state|model|net|weights", str(key)) else Unknown(str(key))
 
     def pop(self, key: Any, *default: Any) -> Any:
         return super().pop(key, None)
@@ -60,8 +61,11 @@ class Checkpoints:
         self._awaited = False  # code often copies a checkpoint into another dict before it loads it
 
     def withhold(self, *args: Any, **kwargs: Any) -> Withheld:
+        """Code inside a constructor must not fail, so it is shown the keys of the module that it has at hand."""
         self._awaited = True
-        return Withheld()
+        caller = frames.user_frame(sys._getframe(1)) if self.runtime.model_depth else None
+        at_hand = [value for value in caller.f_locals.values() if isinstance(value, nn.Module)] if caller else []
+        return Withheld(at_hand[-1].state_dict() if at_hand and "_modules" in vars(at_hand[-1]) else {})
 
     def install(self) -> None:
         read, load = torch.load, nn.Module.load_state_dict
@@ -86,8 +90,8 @@ class Checkpoints:
                 return load(module, state_dict, strict, *args, **kwargs)
             if not isinstance(state_dict, Unsaved):
                 self._awaited = False
-                filled_with_own = bool(tensors_in(state_dict))
-                mark_pretrained(module, partial=not strict or filled_with_own)
+                merged_into_own = hasattr(state_dict, "_metadata") and not isinstance(state_dict, Unknown)
+                mark_pretrained(module, partial=not strict or merged_into_own)
             return nn.modules.module._IncompatibleKeys([], [])
 
         def save(contents: Any, f: Any = None, *args: Any, **kwargs: Any) -> None:

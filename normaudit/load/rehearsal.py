@@ -236,6 +236,7 @@ class Rehearsal:
             doubt=next((error for part, error in self.construction.failed_inits.items() if part in parts), None),
             stage=self.stage,
             optimized={path: owned[id(p)] for _, owned in self.optimizers for path, p in named if id(p) in owned},
+            definition=own_class,
             files=tuple(dict.fromkeys(self.runtime.executed)),
         )
 

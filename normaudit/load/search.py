@@ -31,6 +31,7 @@ from normaudit.trace.table import Kind
 _ATTEMPTS = 120
 _WORK = 1.5e11  # multiplications, over all attempts
 _MAX_VALUES = 1_000_000
+_HOPELESS = (AuditError, ImportError, NotImplementedError, SystemExit)  # no other input would help
 _ROLES = [
     (r"^max_", "count"),
     (r"len(gth)?s?($|_)|_sizes$", "lengths"),
@@ -95,7 +96,7 @@ class Search:
                     return example if guess == narrow else self._example(guess)
                 if passable is None:
                     passable, attempts = guess, len(tried) + 4
-            elif isinstance(trace.error, AuditError | ImportError | NotImplementedError | SystemExit):
+            elif isinstance(trace.error, _HOPELESS) or type(trace.error) is NameError:
                 raise frames.describe(trace.error)
             have, want = mismatch(trace)
             score = (

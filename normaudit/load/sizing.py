@@ -80,6 +80,8 @@ def _cropped(example: Example, scale: int, side: int) -> Example | None:
         long = {size: limit for size in first.shape[2:] if size > limit}
     elif not first.is_floating_point() and first.ndim == 2:
         long = {size: 64 for size in [first.shape[1 - example.axis]] if size > 64 and not scale}
+    elif first.ndim == 3 and min(first.shape[1 - example.axis], first.shape[2]) > 128:
+        long = {first.shape[(2, 1 - example.axis)[scale]]: 32}  # a spectrogram, with time on one axis or the other
     else:
         long = {size: 4096 * 4**scale for size in first.shape[-1:] if size > 4096 * 4**scale and first.ndim == 3}
 
@@ -126,6 +128,11 @@ def _sizes(model: nn.Module, example: Example, smallest: bool) -> Iterator[tuple
     yield example, False
 
 
+def _may_hold_samples_second(example: Example, run: Run) -> bool:
+    """A model may run along the first axis by mistake. Then its second cannot be resized, as a batch can."""
+    return run(replace(example, axis=1).take(torch.arange(2))).error is None
+
+
 def fit(model: nn.Module, example: Example, run: Run, smallest: bool = False) -> tuple[Example, Trace]:
     """Runs the smallest faithful form of an example, then a larger batch where that is cheap.
 
@@ -134,14 +141,11 @@ def fit(model: nn.Module, example: Example, run: Run, smallest: bool = False) ->
     failed = None
     for candidate, cropped in _sizes(model, example, smallest):
         trace = run(candidate)
-        if (
-            example.axis == 0
-            and time_first(trace)
-            and len({t.shape[1] for t in example.tensors[:1] if t.ndim > 1} - {1})
-        ):
-            flipped = fit(model, replace(example, axis=1), run, smallest)
-            if flipped[1].error is None and not time_first(flipped[1]):
-                return flipped
+        if example.axis == 0 and time_first(trace) and any(t.ndim > 1 and t.shape[1] > 1 for t in example.tensors[:1]):
+            if trace.error or _may_hold_samples_second(candidate, run):
+                flipped = fit(model, replace(example, axis=1), run, smallest)
+                if flipped[1].error is None and not time_first(flipped[1]):
+                    return flipped
             trace = run(candidate)
         if trace.error is not None:
             failed = failed if failed and not failed[2] else (candidate, trace, cropped)

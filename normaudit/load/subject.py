@@ -41,6 +41,7 @@ class Subject:
     doubt: AuditError | None = None  # why the weights may differ from those that training starts with
     stage: Stage | None = None
     optimized: dict[str, str] = field(default_factory=dict)  # the optimizer settings of each parameter that has any
+    definition: Location | None = None  # of its class, if that is the user's
     files: tuple[Path, ...] = ()  # the source that ran
     progress: Callable[[str], None] = lambda text: None
 

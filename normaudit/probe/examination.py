@@ -25,10 +25,12 @@ from normaudit.trace.graph import Op, Trace
 from normaudit.trace.norms import has_learnt_statistics
 from normaudit.trace.objective import Negatives, Use, find_negatives
 from normaudit.trace.origins import built_at, init_of, loaded_at
-from normaudit.trace.queries import Block, consumers, keeps_values, residual_blocks, weights_of
+from normaudit.trace.queries import Block, computed_by, consumers, keeps_values, residual_blocks, weights_of
 from normaudit.trace.recorder import record
 from normaudit.trace.state import preserved, seeded
 from normaudit.trace.table import Kind
+
+_ORDINARY_SIZE = 1e3
 
 
 @dataclass(eq=False)
@@ -196,14 +198,21 @@ class _MeasuredRun:
     """Keeps its last run, so that the one that ended a search for inputs need not be repeated."""
 
     def __init__(self, model: nn.Module, histograms: bool) -> None:
-        self.model, self.meter = model, Meter(histograms)
+        self.model, self._meter = model, Meter(histograms)
+        self._measured: dict[Op, Stats] | None = None
         self._last: tuple[Example, Trace] | None = None
 
     def __call__(self, example: Example) -> Trace:
         if self._last is None or self._last[0] is not example:
-            self.meter = Meter(self.meter.histograms)
-            self._last = example, record(self.model, example, self.meter)
+            self._meter, self._measured = Meter(self._meter.histograms), None
+            self._last = example, record(self.model, example, self._meter)
         return self._last[1]
+
+    @property
+    def measured(self) -> dict[Op, Stats]:
+        if self._measured is None:
+            self._measured = self._meter.finish()
+        return self._measured
 
 
 @contextmanager
@@ -222,6 +231,8 @@ def examine(subject: Subject, histograms: bool = False) -> Iterator[Examination]
 
         try:
             example, trace = _working_example(subject, example, run)
+            if not subject.input_is_given and first_undefined(trace, run.measured):
+                example, trace = _within_unit_range(example, run)
         except AuditError as error:
             parts = None if subject.input_is_given else example_of_parts(model)
             if parts is None or (trace := run(parts)).error:
@@ -232,7 +243,7 @@ def examine(subject: Subject, histograms: bool = False) -> Iterator[Examination]
                 subject,
                 setup=replace(subject.setup, inputs=Fact(example.describe(), "found by search; --input sets it")),
             )
-        yield Examination(subject, example, trace, run.meter.finish(), unwritten, obstacle)
+        yield Examination(subject, example, trace, run.measured, unwritten, obstacle)
 
 
 def _working_example(subject: Subject, example: Example | None, run: Run) -> tuple[Example, Trace]:
@@ -253,8 +264,33 @@ def _working_example(subject: Subject, example: Example | None, run: Run) -> tup
             cause.location,
         )
     assert failure
-    advice = "" if "needs" in failure.message else "; give one sample's shape with --input, or real batches with --data"
+    advice = (
+        ""
+        if "model needs" in failure.message
+        else "; give one sample's shape with --input, or real batches with --data"
+    )
     raise AuditError(failure.message + advice, failure.location)
+
+
+def first_undefined(trace: Trace, measured: dict[Op, Stats]) -> Op | None:
+    """The op that spoils later layers with NaN from inputs of ordinary size: a domain error, not an overflow."""
+
+    def is_nan(op: Op) -> bool:
+        return (source := computed_by(op)) in measured and math.isnan(measured[source].mean)
+
+    first = next(filter(is_nan, trace.ops)) if any(map(is_nan, (*trace.layers, *trace.outputs))) else None
+    if first is None or first.weight:
+        return None
+    sizes = (measured[source].mean_square for source in map(computed_by, first.sources) if source in measured)
+    return None if any(_ORDINARY_SIZE**2 < size < math.inf for size in sizes) else first
+
+
+def _within_unit_range(example: Example, run: _MeasuredRun) -> tuple[Example, Trace]:
+    """Models that take a logarithm or root of their input expect what images and magnitudes give: no negatives."""
+    positive = example.map(lambda t, _: t.sigmoid() if t.is_floating_point() and bool((t < 0).any()) else t)
+    trace = run(positive)
+    works = trace.error is None and not first_undefined(trace, run.measured)
+    return (positive, trace) if works else (example, run(example))
 
 
 def _make_probeable(model: nn.Module) -> dict[str, float]:

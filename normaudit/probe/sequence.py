@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from normaudit.probe.experiments import moved, scrambled
-from normaudit.trace.example import Example, outputs_in
+from normaudit.trace.example import Example, outputs_in, tensors_in
 from normaudit.trace.graph import Op, Trace
 from normaudit.trace.norms import group_moments, handwritten_statistic, pooled_dims, uses_own_statistics
 from normaudit.trace.queries import downstream, keeps_values, upstream
@@ -17,6 +18,7 @@ from normaudit.trace.recorder import record
 from normaudit.trace.table import Kind, Trait
 
 _NOTICEABLE = 1e-3
+_ABOVE_ROUNDING = 1e-2  # positions count as unchanged within a tolerance, which a small spread magnifies
 
 
 @dataclass(frozen=True)
@@ -107,10 +109,10 @@ def _leaks_along(model: nn.Module, example: Example, norms: list[Op], position: 
                 first_output.clone() if op.kind is Kind.REDUCE else ((value - first_mean) / first_std).to(output.dtype)
             )
 
-        tensors = iter(range(len(example.tensors)))
+        positions = itertools.cycle(range(len(tensors_in(example.calls[0]))))  # the same argument of each call
 
         def change(tensor: Tensor, _: int | None) -> Tensor:
-            if next(tensors) != position or not count:
+            if next(positions) != position or not count or tensor.shape[dim : dim + 1] != (length,):
                 return tensor
             return tensor.slice_scatter(scrambled(tensor).narrow(dim, start, count), dim, start, start + count)
 
@@ -140,7 +142,7 @@ def _leaks_along(model: nn.Module, example: Example, norms: list[Op], position: 
     base = run(0, 0, holding=False)[0]
     if unmoved(run(length - half, half, holding=False)[0]) > early_share / 2:
         return {}
-    return {op: change for op, change in changes.items() if change > _NOTICEABLE}
+    return {op: change for op, change in changes.items() if change > _ABOVE_ROUNDING}
 
 
 def _marks_padding(op: Op, tensor: Tensor, sizes: set[int]) -> int | None:

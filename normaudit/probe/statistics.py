@@ -219,7 +219,7 @@ class Meter:
         self._waiting = 0
 
     def finish(self) -> dict[Op, Stats]:
-        """`nonfinite` is 1 where a sum was not finite; `count_nonfinite` gives the exact number."""
+        """`nonfinite` is 1 where a sum was not finite. The profiler counts the values in a second run."""
         with torch._C.DisableTorchFunction():
             self._flush()
             stats = {}

@@ -24,8 +24,9 @@ class Entry(NamedTuple):
 def read(path: Path) -> list[Entry]:
     try:
         document = json.loads(path.read_bytes())
-        if document["schema"] != SCHEMA:
-            raise AuditError(f"{path} is a baseline of schema {document['schema']}; upgrade normaudit to read it")
+        if (schema := document["schema"]) != SCHEMA:
+            advice = "upgrade normaudit to read it" if isinstance(schema, int) else f"it should be the number {SCHEMA}"
+            raise AuditError(f"{path} is a baseline of schema {schema!r}; {advice}")
         return [
             Entry(entry["fingerprint"], entry.get("rule", ""), entry.get("model", ""), entry.get("file"))
             for entry in document["findings"]

@@ -159,9 +159,10 @@ def _checked(table: Any, keys: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _severity(text: Any) -> Severity:
-    if text not in SEVERITIES:
+    level = next((level for level in SEVERITIES if level == str(text).lower()), None)
+    if level is None:
         raise AuditError(unknown_name("severity", str(text), SEVERITIES))
-    return text
+    return level
 
 
 def _model_options(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:

@@ -24,7 +24,7 @@ _NOT_TRAINING_BATCH = re.compile(
 _MAY_NAME_BATCH = re.compile(r"batch|\bbsz?\b|_per_", re.IGNORECASE)
 _PER_DEVICE = re.compile(r"micro|mini|per_(gpu|device)|train")
 _CONFIG_ENTRY = re.compile(
-    r"""^[ \t-]*["']?([\w.-]+)["']?[ \t]*[:=][ \t]*(?:&\w+ )?(-?\d+(?:\.\d+)?)[ \t]*,?[ \t]*(?:#.*)?$"""
+    r"""(?:^|[{,])[\s-]*["']?([\w.-]+)["']?\s*[:=]\s*(?:&\w+ )?["']?(-?\d+(?:\.\d+)?)["']?\s*(?=$|[,}])"""
 )
 
 
@@ -55,7 +55,7 @@ def constants_in(project: Project, files: Iterable[Path]) -> list[Constant]:
                 continue
         else:
             for number, line in enumerate(project.text(file).splitlines(), 1):
-                if match := _CONFIG_ENTRY.match(line):
+                for match in _CONFIG_ENTRY.finditer(line.partition("#")[0]):
                     value = float(match[2]) if "." in match[2] else int(match[2])
                     found.append(Constant(snake_case(match[1]), value, Location(str(file), number)))
     return found

@@ -6,6 +6,7 @@ import ast
 import json
 import os
 import re
+import textwrap
 from collections.abc import Iterator
 from importlib.util import decode_source
 from pathlib import Path
@@ -20,6 +21,10 @@ SOURCE_SUFFIXES = (".py", ".ipynb")
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 _ROOT_MARKERS = (".git", "pyproject.toml", "setup.py", "setup.cfg", "normaudit.toml")
 _KEPT = (*SOURCE_SUFFIXES, *CONFIG_SUFFIXES, ".sh", ".md")
+_SHELL_LINE = re.compile(
+    r"(?m)^([ \t]*)((?:\w+ *= *)?(?:[!?](?!=)|%+[a-z]).*|[\w.]+\?+"
+    r"|(?:pip3?|conda|cd|ls|pwd|cat|mkdir|rm|cp|mv)(?: +[^\s=(].*)?)$"  # IPython takes these without their %
+)
 _NEVER_SOURCE = {"__pycache__", "node_modules", "site-packages"}
 
 
@@ -96,7 +101,7 @@ def parse(path: Path, text: str) -> ast.Module:
 
 def _notebook_code(notebook: dict[str, Any]) -> str:
     cells = ("".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code")
-    return "".join(_without_magics(cell.rstrip("\n")) + "\n" for cell in cells if cell.strip())
+    return "".join(_without_magics(textwrap.dedent(cell).rstrip("\n")) + "\n" for cell in cells if cell.strip())
 
 
 def _without_magics(cell: str) -> str:
@@ -108,7 +113,5 @@ def _without_magics(cell: str) -> str:
     except SyntaxError:
         cell = re.sub(r"(?m)^(\s*)%time(?:it)?[ \t]+(?=\w)", r"\1", cell)
         cell = re.sub(r"(?m)^[ \t]*[%!].*(\\\n.*)+", lambda m: m[0].replace("\n", "\n#"), cell)
-        return re.sub(
-            r"(?m)^([ \t]*)((?:\w+ *= *)?(?:[!?](?!=)|%+[a-z]).*|[\w.]+\?+|pip install .*)$", r"\1pass  # \2", cell
-        )
+        return _SHELL_LINE.sub(r"\1pass  # \2", cell)
     return cell

@@ -11,8 +11,9 @@ from typing import Any
 from normaudit.catalogue import RULES, UNKNOWN_BATCH_SIZE
 from normaudit.findings import SEVERITIES, AuditError, Fact, Finding, ModelReport, Remedy
 from normaudit.load.subject import Subject
-from normaudit.probe.examination import Examination, examine
+from normaudit.probe.examination import Examination, examine, first_undefined
 from normaudit.rules.hit import Hit
+from normaudit.trace.graph import Op
 from normaudit.trace.norms import live_batch_norms
 from normaudit.trace.queries import descends
 
@@ -53,17 +54,13 @@ def audit(subject: Subject) -> ModelReport:
             error.location,
             RULES,
             passed_over=subject.passed_over,
+            definition=subject.definition,
         )
 
 
 def judge(examination: Examination) -> ModelReport:
     subject = examination.subject
-    obstacle = examination.obstacle or subject.doubt
-    skipped = [
-        r
-        for r in RULES
-        if (r not in _STRUCTURAL if examination.obstacle else subject.doubt and r in (*_ABOUT_INIT, "dead-relu"))
-    ]
+    obstacle, skipped = _unchecked(examination)
     rules = [rule for rule in RULES if rule not in skipped and not (examination.is_trained and rule in _ABOUT_INIT)]
     hits = _root_causes([(rule, hit) for rule in rules for hit in _CHECKS[rule](examination)])
     findings = _merged(hits, examination)
@@ -73,8 +70,8 @@ def judge(examination: Examination) -> ModelReport:
         cause = "the model has BatchNorm and its batch size is unknown, so bn-small-batch was not checked"
         advice = "pass --batch-size, the samples per device in one forward pass"
         findings.append(Finding(UNKNOWN_BATCH_SIZE, "note", cause, advice, subject.location, model=subject.name))
-    if not obstacle and not any(f.reaches("warning") for f in findings) and (obstacle := _not_finite(examination)):
-        skipped = [*_ABOUT_INIT, "dead-relu"]
+    if not obstacle and not any(f.reaches("warning") for f in findings) and (first := _spoiled_output(examination)):
+        obstacle, skipped = _gives_nan(first, examination), [*_ABOUT_INIT, "dead-relu"]
 
     setup = subject.setup
     if examination.negatives and not setup.contrastive.value:
@@ -93,23 +90,34 @@ def judge(examination: Examination) -> ModelReport:
         tuple(skipped),
         _never_ran(examination),
         subject.passed_over,
+        subject.definition,
     )
 
 
-def _not_finite(examination: Examination) -> AuditError | None:
+def _unchecked(examination: Examination) -> tuple[AuditError | None, list[str]]:
+    """Why some rules cannot be run, and which."""
+    if examination.obstacle:
+        return examination.obstacle, [rule for rule in RULES if rule not in _STRUCTURAL]
+    undefined = first_undefined(examination.trace, examination.measured)
+    doubt = examination.subject.doubt
+    if undefined and undefined not in examination.unjudged:
+        doubt = doubt or _gives_nan(undefined, examination)
+    return doubt, [rule for rule in RULES if doubt and rule in (*_ABOUT_INIT, "dead-relu")]
+
+
+def _spoiled_output(examination: Examination) -> Op | None:
     """NaN compares as healthy everywhere, so it must not pass for a clean result."""
 
-    def spoiled(op: Any) -> bool:
+    def spoiled(op: Op) -> bool:
         stats = examination.stats(op)
         return stats is not None and math.isnan(stats.mean) and op not in examination.unjudged
 
-    if not any(map(spoiled, examination.trace.outputs)):
-        return None
-    first = next(filter(spoiled, examination.trace.ops))
-    return AuditError(
-        f"the output is NaN, first at {first.name}; if the probe's input is to blame, give real batches with --data",
-        examination.place(first),
-    )
+    return next(filter(spoiled, examination.trace.ops)) if any(map(spoiled, examination.trace.outputs)) else None
+
+
+def _gives_nan(op: Op, examination: Examination) -> AuditError:
+    advice = "if the probe's input is to blame, give real batches with --data"
+    return AuditError(f"the values are NaN, first at {op.name}; {advice}", examination.place(op))
 
 
 def _root_causes(hits: list[tuple[str, Hit]]) -> list[tuple[str, Hit]]:

@@ -21,7 +21,7 @@ from normaudit.rewrite.source_norms import STYLES, Style
 from normaudit.rewrite.source_scope import ModelSource, Workspace
 from normaudit.run import tasks
 from normaudit.run.pool import Limits
-from normaudit.run.scan import failure, is_unused
+from normaudit.run.scan import failure, is_unused, without_repeats
 from normaudit.run.schedule import Outcome, Progress, Schedule
 from normaudit.run.targets import find_targets
 from normaudit.verify.checks import did_not_run
@@ -66,6 +66,7 @@ class SourceFixer:
         }
         request = replace(request, wanted=partial(is_wanted, self.config.select, self.config.ignore))
         outcomes = self._schedule(partial(tasks.plan_fix, request=request, measures=self.measures)).run()
+        outcomes = without_repeats(outcomes, self.targets, lambda planned: planned.before.snapshot.report)
         trained = any(o.result and o.result.before.snapshot.report.setup.batch_size.value for o in outcomes)
         failures = (
             *self.targets.unreadable,

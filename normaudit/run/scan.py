@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from normaudit.catalogue import RULES
 from normaudit.findings import AuditError, Location, ModelReport, Report
@@ -27,7 +28,7 @@ def scan_targets(
     from normaudit.run import tasks  # imports torch
 
     schedule = Schedule(targets.candidates, config.options_for, tasks.scan, limits, progress)
-    report = assemble(schedule.run(), targets, config)
+    report = assemble(without_repeats(schedule.run(), targets), targets, config)
     result = report, sorted({candidate.file for candidate in targets.candidates if not candidate.module})
     if use_cache:
         schedule.dependencies.files |= {str(file) for file in result[1]} | config.stored_files
@@ -53,6 +54,23 @@ def is_unused(outcome: Outcome, targets: Targets) -> bool:
     if candidate.explicit or not candidate.name or candidate not in outcome.job.build_rest:
         return False
     return candidate.needs_arguments or targets.finder(candidate.file).is_leftover(candidate)
+
+
+def without_repeats(
+    outcomes: list[Outcome], targets: Targets, report_of: Callable[[Any], ModelReport] = lambda result: result
+) -> list[Outcome]:
+    """Drops the copies that demo and export scripts build of a class that is covered without them."""
+
+    def is_incidental(outcome: Outcome, report: ModelReport) -> bool:
+        file, setup = outcome.candidate.file, report.setup
+        elsewhere = report.definition is not None and report.definition.file != str(file)
+        in_passing = not outcome.candidate.name and file not in targets.named_files
+        return elsewhere and in_passing and not (setup.optimizer.value or setup.loss.value)
+
+    reports = [(outcome, report_of(outcome.result)) for outcome in outcomes if outcome.result]
+    covered = {report.definition for o, report in reports if not is_incidental(o, report)}
+    repeats = {id(o) for o, report in reports if is_incidental(o, report) and report.definition in covered}
+    return [outcome for outcome in outcomes if id(outcome) not in repeats]
 
 
 def assemble(outcomes: list[Outcome], targets: Targets, config: Config) -> Report:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -37,9 +38,7 @@ _GPU_BATCH = 64
 
 def scan(subject: Subject) -> ModelReport:
     """On the CPU unless asked otherwise, so that a gate gives the same numbers on every machine."""
-    if subject.options.device != "cuda":
-        return audit(subject)
-    with on_device(subject, choose_device("cuda")):
+    with on_device(subject, choose_device("cuda")) if subject.options.device == "cuda" else nullcontext():
         return audit(subject)
 
 

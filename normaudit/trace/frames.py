@@ -15,6 +15,7 @@ from types import FrameType
 import torch
 
 from normaudit.findings import AuditError, Location
+from normaudit.project.outline import Outline
 
 _PLUMBING = tuple(str(Path(folder)) + os.sep for folder in (Path(torch.__file__).parent, Path(__file__).parent.parent))
 _LIBRARIES = tuple(
@@ -72,6 +73,14 @@ def receiver(frame: FrameType) -> object:
     return frame.f_locals.get("self") if code.co_argcount and code.co_varnames[0] == "self" else None
 
 
+def _imported_as(name: str | None, file: str) -> str | None:
+    """An import inside `try` fails in silence, and leaves its names undefined."""
+    try:
+        return Outline(Path(file)).aliases.get(name or "")
+    except AuditError:
+        return None
+
+
 def describe(error: BaseException) -> AuditError:
     """An exception in one line, at the innermost line of the user's code."""
     if isinstance(error, SyntaxError) and error.filename:
@@ -80,5 +89,7 @@ def describe(error: BaseException) -> AuditError:
     location = next((line for line in reversed(lines) if is_users(line.file)), None)
     if isinstance(error, AuditError):
         return AuditError(error.message, error.location or location)
+    if type(error) is NameError and location and (package := _imported_as(error.name, location.file)):
+        return AuditError(f"the model needs {package}, whose import failed; install or repair it", location)
     text = " ".join(str(error).split())[:300]
     return AuditError(f"{type(error).__name__}: {text}" if text else type(error).__name__, location)
