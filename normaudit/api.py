@@ -9,15 +9,14 @@ from typing import Any
 
 from torch import fx, nn
 
-from normaudit.catalogue import rule_names, unknown_name
+from normaudit.catalogue import rule_names
 from normaudit.findings import AuditError, Fact, Report, Severity
 from normaudit.load.subject import Subject, find_example, has_lazy, live_subject, materialize_lazy
-from normaudit.options import Options
+from normaudit.options import CONVERSIONS, Options
 from normaudit.probe import profiler
 from normaudit.probe.devices import choose_device
 from normaudit.project.gate import selected
 from normaudit.results import FixResult, Profile
-from normaudit.rewrite.changes import TARGETS
 from normaudit.rewrite.planner import Request
 from normaudit.rules.engine import audit
 from normaudit.trace import frames
@@ -96,8 +95,8 @@ def fix(
     trial: bool = False,
 ) -> FixResult:
     """Rewrites a copy and checks it. `auto` repairs what a scan finds; the others convert every BatchNorm."""
-    if to not in TARGETS:
-        raise AuditError(unknown_name("conversion", to, TARGETS))
+    if to not in CONVERSIONS:
+        raise AuditError(f"unknown conversion {to!r}; choose from {', '.join(CONVERSIONS)}")
     subject = _subject(
         model,
         inputs,

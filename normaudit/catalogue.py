@@ -32,11 +32,13 @@ RULES = (
 )
 UNKNOWN_BATCH_SIZE = "unknown-batch-size"
 STALE_SUPPRESSION = "stale-suppression"
+STALE_SETTING = "stale-setting"
 NOTICES = {
     UNKNOWN_BATCH_SIZE: (
         "The model has BatchNorm and its batch size is unknown, so bn-small-batch could not be checked."
     ),
     STALE_SUPPRESSION: "A `# normaudit: ignore[...]` comment no longer suppresses anything.",
+    STALE_SETTING: "A `[models]` table names no model, or holds a value from `init` that the script has since changed.",
 }
 
 

@@ -84,6 +84,10 @@ class Setup:
         return ((f.name, getattr(self, f.name)) for f in fields(self))
 
     @property
+    def samples_per_pass(self) -> int | None:
+        return self.batch_size.value and self.batch_size.value * (self.views.value or 1)
+
+    @property
     def several_devices(self) -> bool:
         return self.devices.value > 1 if self.devices.value else bool(self.parallel.value)
 
@@ -158,11 +162,11 @@ class Report:
     unused: tuple[ModelReport, ...] = ()
     baselined: int = 0
     suppressed: int = 0
-    comment_findings: tuple[Finding, ...] = ()
+    notices: tuple[Finding, ...] = ()  # about comments and settings
 
     @property
     def findings(self) -> list[Finding]:
-        found = [finding for model in self.models for finding in model.findings] + list(self.comment_findings)
+        found = [finding for model in self.models for finding in model.findings] + list(self.notices)
         return sorted(found, key=lambda f: (f.location or Location("", 0), f.rule, f.model, f.modules))
 
     @property
@@ -172,7 +176,7 @@ class Report:
     def without(self, dropped: Callable[[Finding], bool]) -> tuple[Report, int]:
         """The rest of the report, and how many findings were dropped."""
         models = tuple(replace(m, findings=tuple(filterfalse(dropped, m.findings))) for m in self.models)
-        kept = replace(self, models=models, comment_findings=tuple(filterfalse(dropped, self.comment_findings)))
+        kept = replace(self, models=models, notices=tuple(filterfalse(dropped, self.notices)))
         return kept, len(self.findings) - len(kept.findings)
 
     def exit_status(self, fail_on: Severity = "warning") -> int:

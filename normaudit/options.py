@@ -9,6 +9,7 @@ from typing import Any
 
 from normaudit.findings import AuditError
 
+CONVERSIONS = ("auto", "gn", "ln", "in", "nf", "frozen", "sync", "gn-ws")
 MAX_INPUT_VALUES = 1 << 30
 _DTYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16", "long": "int64", "int": "int64"}
 _DTYPES = ("float32", "float64", "float16", "bfloat16", "int64", "int32", "uint8", "bool")
@@ -69,6 +70,7 @@ class Options:
     device: str = "auto"
     script_args: tuple[str, ...] = ()
     full: bool = False
+    check_script: bool = False  # the settings were read from the script, and should still agree with it
     thresholds: Thresholds = Thresholds()
     sources: Mapping[str, str] = field(default_factory=dict)
 

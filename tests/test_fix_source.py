@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import pytest
 import torch
 from conftest import ROOT
 from programs import FIT, NET, SMALL_BATCH
@@ -196,3 +197,75 @@ def test_a_note_declined_for_one_model_does_not_fail_the_repair_of_another(repo)
     repo.write("normaudit.toml", "[models.Net]\nbatch-size = 2\n")
     net, other = fix(repo, "model.py")["models"]
     assert net["changes"] and "Net also uses" in other["declined"][0]["reason"]
+
+
+SQUASHED = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.out = nn.Linear(8, 32), nn.Linear(32, 4)
+
+    def forward(self, x):
+        return F.softmax(self.out(self.hidden(x).relu()), 1)
+"""
+SQUASHED_TRAINING = """
+from model import Net
+
+net = Net()
+optimizer = torch.optim.Adam(net.parameters())
+scores = net(torch.randn(32, 8))
+loss = F.cross_entropy(scores, torch.randint(4, (32,)))
+_, guesses = torch.max(scores.data, 1)
+loss.backward()
+optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    "file, old, new",
+    [
+        ("train.py", "loss.backward", "(loss + (scores * scores.log()).mean()).backward"),
+        ("train.py", "_, guesses", "confidence, guesses"),
+        (
+            "model.py",
+            "    def forward",
+            "    def act(self, x):\n        return self(x).multinomial(1)\n\n    def forward",
+        ),
+        ("serve.py", "", "from model import Net\nm = Net().eval()\ndef is_spam(x):\n    return m(x)[:, 1] > 0.5\n"),
+    ],
+)
+def test_a_softmax_stays_while_other_code_reads_its_probabilities(repo, file, old, new):
+    sources = {"model.py": SQUASHED, "train.py": SQUASHED_TRAINING}
+    for name, text in (sources | {file: sources.get(file, "").replace(old, new)}).items():
+        repo.write(name, text)
+    (model,) = fix(repo, "model.py", status=1)["models"]
+    assert f"{file}:" in model["declined"][0]["reason"] and "F.softmax" in repo.read("model.py")
+
+
+def test_a_softmax_goes_when_only_its_order_is_read(repo):
+    repo.write("model.py", SQUASHED)
+    repo.write("train.py", SQUASHED_TRAINING + "print(net(torch.randn(2, 8)).detach().argmax(1))\n")
+    fix(repo, "model.py")
+    assert "softmax" not in repo.read("model.py")
+
+
+def test_an_init_by_class_name_reaches_each_kind_of_new_norm(repo):
+    repo.write(
+        "model.py",
+        """
+        def init(m):
+            if type(m).__name__.find("BatchNorm") != -1:
+                nn.init.normal_(m.weight, 1.0, 0.02)
+
+        model = nn.Sequential(
+            nn.Conv2d(3, 16, 3, bias=False),
+            nn.BatchNorm2d(16),
+            *(nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 32, bias=False)),
+            nn.BatchNorm1d(32),
+            *(nn.ReLU(), nn.Linear(32, 4)),
+        )
+        model.apply(init)
+        """,
+    )
+    fix(repo, "model.py", "--batch-size", "2")
+    assert all(f'.find("{name}") != -1' in repo.read("model.py") for name in ("GroupNorm", "LayerNorm"))

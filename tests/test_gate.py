@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 import yaml
 from conftest import ROOT
-from programs import NET, SMALL_BATCH
+from programs import FIT, NET, SMALL_BATCH
 
 from normaudit.findings import AuditError, Finding, Location, ModelReport, Report
 from normaudit.project import baselines, gate
@@ -230,3 +230,34 @@ def test_updating_a_baseline_from_a_narrow_scan_keeps_the_rest(repo):
     assert update("model.py") == update("--select", "dead-relu") == ["head.py", "model.py"]
     repo.write("model.py", SMALL_BATCH.replace("Net(), 2", "Net(), 32"))
     assert update("model.py") == ["head.py"]
+
+
+def test_a_pin_from_init_does_not_hide_a_change_to_the_script(repo):
+    repo.write("model.py", SMALL_BATCH.replace("Net(), 2", "Net(), 64"))
+    repo.run("init")
+    assert repo.scan().status == 0
+    repo.write("model.py", SMALL_BATCH)
+    scan = repo.scan()
+    assert (scan.status, scan.alarms()) == (1, {"stale-setting", "bn-small-batch"})
+    assert repo.scan("--batch-size", "32").status == 0
+    repo.write("normaudit.toml", repo.read("normaudit.toml").replace("check-script = true", ""))
+    assert repo.scan().status == 0
+
+
+def test_init_changes_no_finding(repo):
+    layers = "nn.Flatten(), nn.Linear(192, 16, bias=False), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 4)"
+    head = f"\nclass Head(nn.Sequential):\n    def __init__(self):\n        super().__init__({layers})\n"
+    repo.write("model.py", NET + head + FIT)
+    for name, call in (("train", "Net(), 64"), ("train_small", "Net(), 2"), ("train_head", "Head(), 16")):
+        repo.write(f"{name}.py", f"from model import *\nfit({call})\n")
+    before = repo.scan().findings
+    repo.run("init")
+    assert repo.scan().findings == before and [finding["rule"] for finding in before] == ["bn-small-batch"]
+
+
+def test_a_table_for_no_model_is_reported(repo):
+    repo.write("model.py", NET)
+    repo.write("normaudit.toml", "timeout = 200\n[models.Nett]\nbatch-size = 2\n")
+    (finding,) = [finding for finding in repo.scan().findings if finding["rule"] == "stale-setting"]
+    assert (finding["file"], finding["line"], finding["severity"]) == ("normaudit.toml", 2, "warning")
+    assert "perhaps to Net" in finding["message"]

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from programs import convnet
 from test_trace import Lambda
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -101,3 +102,11 @@ def test_a_spectrogram_is_cropped_along_time_whichever_axis_that_is():
     for model, shape in ((nn.Conv1d(201, 4, 3), (201, 300)), (nn.Linear(201, 4), (300, 201))):
         example, trace = fit(model, Example.of(torch.randn(2, *shape)), partial(record, model))
         assert trace.error is None and sorted(example.tensors[0].shape[1:]) == [32, 201]
+
+
+def test_the_api_refuses_what_it_cannot_see_into():
+    model, images = convnet(), torch.randn(2, 3, 8, 8)
+    with pytest.raises(normaudit.AuditError, match="TorchScript"):
+        normaudit.scan(torch.jit.trace(model, images), images, batch_size=2)
+    with pytest.raises(normaudit.AuditError, match="as_tensor"):
+        normaudit.scan(model, images.numpy())

@@ -235,3 +235,48 @@ def test_a_notebook_with_magics_as_people_write_them(repo):
     cells = [IMPORTS, *cells, SMALL_BATCH]
     repo.write("run.ipynb", json.dumps({"cells": [{"cell_type": "code", "source": cell} for cell in cells]}))
     assert repo.scan("run.ipynb").alarms() == {"bn-small-batch"}
+
+
+@pytest.mark.parametrize(
+    "then, pretrained",
+    [("torch.save(net.state_dict(), PATH)", None), ("torch.save(net.state_dict(), 'tuned.pt')", True)],
+)
+def test_a_leftover_of_the_scripts_own_run_is_not_pretrained(project, then, pretrained):
+    script = f"""
+import os
+PATH, net = "last.pt", Net()
+if os.path.exists(PATH):
+    net.load_state_dict(torch.load(PATH))
+fit(net, 2)
+{then}
+"""
+    project.write("train.py", TRAIN + script)
+    project.python("-c", "import torch, models; torch.save(models.Net().state_dict(), 'last.pt')")
+    assert project.scan().setup("Net", "pretrained") is pretrained
+
+
+AGENT = """
+net = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 3), nn.Softmax(1))
+optimizer = torch.optim.Adam(net.parameters())
+memory = []
+
+def learn():
+    if len(memory) >= WARM_UP:
+        F.cross_entropy(net(torch.cat(memory[-32:])), torch.randint(3, (32,))).backward()
+        optimizer.step()
+
+for episode in range(100_000):
+    for step in range(20):
+        memory.append(torch.randn(1, 4))
+        with torch.no_grad():
+            net(memory[-1]).argmax()
+        learn()
+"""
+
+
+def test_an_agent_is_followed_through_its_warm_up(repo):
+    repo.write("agent.py", AGENT.replace("WARM_UP", "1000"))
+    scan = repo.scan()
+    assert (scan.setup("net", "batch_size"), scan.alarms()) == (32, {"double-squash"})
+    repo.write("agent.py", AGENT.replace("WARM_UP", "1_000_000"))
+    assert "no training step was reached" in repo.run("scan").stdout

@@ -10,17 +10,9 @@ import typer
 from normaudit.cli.scan import Targets, targets_or_default
 from normaudit.cli.shared import PlainFormat, Session, console, output_option, progress_line
 from normaudit.findings import AuditError
+from normaudit.options import CONVERSIONS
 
-
-class Conversion(str, Enum):
-    auto = "auto"
-    gn = "gn"
-    ln = "ln"
-    instance = "in"
-    nf = "nf"
-    frozen = "frozen"
-    sync = "sync"
-    gn_ws = "gn-ws"
+Conversion = Enum("Conversion", {name: name for name in CONVERSIONS}, type=str)  # type: ignore[misc]
 
 
 def fix(
@@ -28,7 +20,7 @@ def fix(
     targets: Targets = None,
     to: Annotated[
         Conversion, typer.Option(help="auto repairs what a scan finds; the others convert every BatchNorm.")
-    ] = Conversion.auto,
+    ] = Conversion["auto"],
     write: Annotated[bool, typer.Option("--write", help="Apply the diff, if every check passes.")] = False,
     trial: Annotated[bool, typer.Option("--trial", help="Train both versions briefly, on --data if given.")] = False,
     groups: Annotated[int | None, typer.Option(help="GroupNorm's number of groups.", min=1)] = None,

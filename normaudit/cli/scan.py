@@ -117,7 +117,8 @@ def init(session: Session, targets: Targets = None) -> int:
         raise AuditError(f"{session.config.source} already has normaudit's settings; edit or remove them")
     with progress_line() as progress:
         report, _ = scan_targets(targets or ["."], session.config, session.limits, progress, True)
-    models = {model.target: table for model in report.models if model.target and (table := _pinned(model, session))}
+    named = {model.target: model for model in report.models if model.target}
+    models = {target: table for target, model in named.items() if (table := _pinned(model, report, session))}
     given = [relative_path(target) if Path(target).exists() else target for target in targets or ["."]]
     write_file(path, tomli_w.dumps({"targets": given, **({"models": models} if models else {})}))
     text.line(console(), f"Wrote {path} for {len(report.models)} models. {text.summary(report)}")
@@ -126,13 +127,18 @@ def init(session: Session, targets: Targets = None) -> int:
     return 2 * bool(report.incomplete)
 
 
-def _pinned(model: ModelReport, session: Session) -> dict[str, Any]:
-    setup, flags = model.setup, session.config.flags
-    batch = setup.batch_size.value and setup.batch_size.value * (setup.views.value or 1)
-    table = {
-        "batch-size": batch,
-        "devices": setup.devices.value,
-        "contrastive": setup.contrastive.value,
+def _pinned(model: ModelReport, report: Report, session: Session) -> dict[str, Any]:
+    """What two scripts set differently for one class is left for each scan to find."""
+    setups = [other.setup for other in report.models if (other.name, other.location) == (model.name, model.location)]
+    seen = {
+        "batch-size": {setup.samples_per_pass for setup in setups},
+        "devices": {setup.devices.value for setup in setups},
+        "contrastive": {setup.contrastive.value for setup in setups},
+    }
+    agreed = {key: values.pop() for key, values in seen.items() if len(values) == 1}
+    flags = session.config.flags
+    table = agreed | {
+        "check-script": any(agreed.values()) and not (flags.get("batch_size") or flags.get("devices")),
         "args": {name: value for name, value in flags.get("args", {}).items() if value is not None},
         "inputs": [str(spec) for spec in flags.get("inputs", ())],
         "script-args": list(flags.get("script_args", ())),

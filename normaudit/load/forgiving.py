@@ -7,6 +7,7 @@ the `Runtime` found under the builtin name `RUNTIME`. Lines and columns stay as 
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Collection
 from typing import TypeVar
 
@@ -196,11 +197,12 @@ class _Rewriter:
     def loop(self, node: ast.For | ast.While, top: bool) -> list[ast.stmt]:
         value = ast.Name(_TEMPORARY, ast.Load())
         head: list[ast.stmt]
+        loop = "training_loop" if _trains(node) else "loop"
         if isinstance(node, ast.For):
-            before, items = [self.evaluate(node.iter)], _call("loop", value)
+            before, items = [self.evaluate(node.iter)], _call(loop, value)
             head = [self.forgiven(_at(node.target, ast.Assign([node.target], value)))]
         else:
-            before, items = [], _call("loop")
+            before, items = [], _call(loop)
             head = [self.evaluate(node.test), ast.If(ast.UnaryOp(ast.Not(), value), [ast.Break()], [])]
         body = [*head, *self.block(node.body, top)]
         return [*before, ast.For(ast.Name(_TEMPORARY, ast.Store()), items, body, self.block(node.orelse, top))]
@@ -209,6 +211,13 @@ class _Rewriter:
         body = self.context(node, items[1:], top) if items[1:] else self.block(node.body, top)
         entered = ast.withitem(_call("enter", ast.Name(_TEMPORARY, ast.Load())), items[0].optional_vars)
         return [self.evaluate(items[0].context_expr), _at(node, ast.With([entered], body))]
+
+
+def _trains(loop: ast.stmt) -> bool:
+    calls = (last_name(node) for node in ast.walk(loop) if isinstance(node, ast.Call))
+    return any(
+        re.fullmatch(r"_?(backward|train_?\w+|(learn|optimi[sz]e|update|replay)(_\w+)?)", name) for name in calls
+    )
 
 
 def _assigned_in_every_branch(node: ast.If) -> list[str]:

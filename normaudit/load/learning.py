@@ -76,7 +76,7 @@ class Evidence:
         calls = [seen for seen in self.calls_of(model) if seen.learns]
         own = [seen for seen in calls if seen.module is model]
         uses: dict[int, list[Use]] = {}
-        for output in own[0].outputs if own else ():
+        for output in (output for seen in {seen.location: seen for seen in own}.values() for output in seen.outputs):
             for user in consumers(output):
                 if user.inputs and user.inputs[0].from_input and descends(user.inputs[0], output):
                     source = user.inputs[0]
@@ -154,6 +154,9 @@ class Evidence:
             ),
             None,
         )
+        unseen = (
+            "no training step was reached, so it was not checked" if optimizer.value and not step.observed else None
+        )
         return Setup(
             batch_size=batch_size,
             views=views,
@@ -164,7 +167,7 @@ class Evidence:
             else Fact(),
             drop_last=Fact(loader.drop_last, place) if loader and loader.drop_last is not None else Fact(),
             dataset_size=Fact(loader.size, place) if loader and loader.size and not parallel.value else Fact(),
-            loss=Fact(loss.name, loss.location) if loss else Fact(),
+            loss=Fact(loss.name, loss.location) if loss else Fact(note=unseen),
             contrastive=Fact(True, step.negatives.location) if step.negatives else Fact(),
             optimizer=optimizer,
             pretrained=Fact(True, loaded.site.location if loaded.site else None) if loaded else Fact(),

@@ -15,6 +15,7 @@ from torch import nn
 
 from normaudit.load.runtime import Runtime
 from normaudit.load.unknown import Unknown
+from normaudit.project.resuming import resumes_training
 from normaudit.trace import frames
 from normaudit.trace.example import tensors_in
 from normaudit.trace.origins import Init, note_init, site_of
@@ -36,7 +37,10 @@ class Withheld(OrderedDict[str, Any]):
 
 
 class Unsaved(Withheld):
-    """A checkpoint that the script saved earlier in this run, so the model has its values already."""
+    """A checkpoint of the script's own run, which says nothing about how training starts."""
+
+    def __missing__(self, key: Any) -> Any:
+        return Unknown(str(key), value=0) if re.search("epoch|step|iter", str(key)) else super().__missing__(key)
 
 
 def _pretrained_here() -> Init:
@@ -77,6 +81,9 @@ class Checkpoints:
                 return Unsaved()
             if not os.path.isfile(os.fspath(file)) and self.runtime.is_expected(FileNotFoundError()):
                 raise FileNotFoundError(file)  # the script resumes if it can, and starts afresh if not
+            place = frames.user_location(sys._getframe(1))
+            if place and not self.runtime.model_depth and resumes_training(place):
+                return Unsaved()
             if not os.path.isfile(os.fspath(file)) or os.path.getsize(os.fspath(file)) > _MAX_LOADED_BYTES:
                 return self.withhold()
             contents = read(file, "cpu", weights_only=kwargs.get("weights_only", True))
@@ -88,7 +95,7 @@ class Checkpoints:
         def load_state_dict(module: nn.Module, state_dict: Any, strict: bool = True, *args: Any, **kwargs: Any) -> Any:
             if self.runtime.auditing or not (self._awaited or isinstance(state_dict, Withheld | Unknown)):
                 return load(module, state_dict, strict, *args, **kwargs)
-            if not isinstance(state_dict, Unsaved):
+            if not (isinstance(state_dict, Unsaved) and strict):
                 self._awaited = False
                 merged_into_own = hasattr(state_dict, "_metadata") and not isinstance(state_dict, Unknown)
                 mark_pretrained(module, partial=not strict or merged_into_own)

@@ -29,6 +29,7 @@ UNSTATED_WORLD_SIZE = "01"  # reads as 1, and `to_int` can tell it from a stated
 _MAX_TURNS = 20_000
 _MAX_IDLE_TURNS = 200  # of a loop that is working on stand-ins
 _MAX_MODEL_TURNS = 3
+_MAX_WARM_UP_CALLS = 1_500
 _MAX_BACKWARDS = 50
 _MAX_FAILURES = 20_000  # recursion and comprehensions cannot be cut short as loops are
 
@@ -184,7 +185,11 @@ class Runtime:
     def loop(self, items: Iterable[Any] = itertools.repeat(None)) -> Iterable[Any]:
         return items if self.model_depth else self._limited(items)
 
-    def _limited(self, items: Iterable[Any]) -> Iterator[Any]:
+    def training_loop(self, items: Iterable[Any] = itertools.repeat(None)) -> Iterable[Any]:
+        """An agent acts for many turns, to fill its replay buffer, before it first learns."""
+        return items if self.model_depth else self._limited(items, _MAX_WARM_UP_CALLS)
+
+    def _limited(self, items: Iterable[Any], warm_up: int = 0) -> Iterator[Any]:
         """One training step is enough, and so are a few turns of a loop that only evaluates or waits for data."""
         steps, calls, setbacks, cuts = self.steps, self.model_calls, self.setbacks, self.cuts
         for turn, item in enumerate(self._items(items), 1):
@@ -193,7 +198,10 @@ class Runtime:
                 self.on_step_end()
                 return
             limit = _MAX_IDLE_TURNS if self.setbacks > setbacks else _MAX_TURNS
-            if self.model_calls > calls or (self.setbacks > setbacks and not torch.is_grad_enabled()):
+            warming_up = self.model_calls < warm_up and self.setbacks == setbacks and not self.steps
+            if (self.model_calls > calls and not warming_up) or (
+                self.setbacks > setbacks and not torch.is_grad_enabled()
+            ):
                 limit = _MAX_MODEL_TURNS
             if turn >= limit or self.cuts > cuts:
                 self.cuts += 1

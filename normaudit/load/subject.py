@@ -43,6 +43,7 @@ class Subject:
     optimized: dict[str, str] = field(default_factory=dict)  # the optimizer settings of each parameter that has any
     definition: Location | None = None  # of its class, if that is the user's
     files: tuple[Path, ...] = ()  # the source that ran
+    outdated: dict[str, tuple[int, Location | str | None]] = field(default_factory=dict)  # what the script now says
     progress: Callable[[str], None] = lambda text: None
 
     @property
@@ -57,9 +58,20 @@ class Subject:
             "devices": options.devices,
             "contrastive": options.contrastive or None,
         }
-        facts = {name: Fact(value, options.source(name)) for name, value in given.items() if value is not None}
-        if options.batch_size:
-            facts |= {"views": Fact(), "dataset_size": Fact()}
+        found = {"batch_size": self.setup.samples_per_pass, "devices": self.setup.devices.value}
+        checked = {name: value for name, value in found.items() if options.check_script and name in options.sources}
+        facts = {
+            name: Fact(value, options.source(name))
+            for name, value in given.items()
+            if value is not None and value != checked.get(name)
+        }
+        outdated = {
+            name: (value, getattr(self.setup, name).source)
+            for name, value in checked.items()
+            if value and name in facts
+        }
+        if "batch_size" in facts:
+            facts["views"] = Fact()
         example = self.example
         if options.weights:
             stored.load_weights(self.model, options.weights)
@@ -70,7 +82,7 @@ class Subject:
         elif options.inputs:
             example = from_specs(self.model, options.inputs, example.calls[0].method if example else "__call__")
             facts["inputs"] = Fact(example.describe(), options.source("input"))
-        return replace(self, example=example, setup=replace(self.setup, **facts))
+        return replace(self, example=example, setup=replace(self.setup, **facts), outdated=outdated)
 
     @property
     def input_is_given(self) -> bool:
@@ -85,9 +97,13 @@ def live_subject(model: Any, inputs: Any, options: Options) -> Subject:
     if isinstance(model, nn.parallel.DistributedDataParallel):
         setup = Setup(parallel=Fact("DistributedDataParallel", "the model"))
     model = unwrap(model)
-    if options.weights or any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+    if isinstance(model, torch.jit.ScriptModule):
+        raise AuditError("a TorchScript model hides its layers; pass the model as it was before torch.jit")
+    if options.weights or has_lazy(model):
         model = copy_of(model)
     example = None if inputs is None else Example.of(inputs)
+    if example and not example.tensors and any(hasattr(arg, "__array__") for arg in example.calls[0].args):
+        raise AuditError("the inputs are arrays, not tensors; convert them with torch.as_tensor")
     if example:
         setup = replace(setup, inputs=Fact(example.describe(), "inputs"))
     return Subject(model, type(model).__name__, None, example, setup, options=options).with_options()

@@ -2,35 +2,26 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
-import torch
 from torch import nn
 
-from normaudit.findings import AuditError, Fact, Location, Setup
-from normaudit.load.sizing import Run, fit
-from normaudit.load.subject import Subject, example_of_parts, find_example, has_lazy, materialize_lazy
+from normaudit.findings import AuditError, Location, Setup
+from normaudit.load.subject import Subject
 from normaudit.options import Thresholds
 from normaudit.probe import experiments, learnability, sequence, signal
-from normaudit.probe.devices import check_memory
-from normaudit.probe.statistics import Meter, Stats
+from normaudit.probe.statistics import Stats
 from normaudit.probe.weights import Weights, summarize
-from normaudit.trace import deferred, frames
+from normaudit.trace import frames
 from normaudit.trace.example import Example
 from normaudit.trace.graph import Op, Trace
 from normaudit.trace.norms import has_learnt_statistics
 from normaudit.trace.objective import Negatives, Use, find_negatives
 from normaudit.trace.origins import built_at, init_of, loaded_at
-from normaudit.trace.queries import Block, computed_by, consumers, keeps_values, residual_blocks, weights_of
+from normaudit.trace.queries import Block, consumers, keeps_values, residual_blocks, weights_of
 from normaudit.trace.recorder import record
-from normaudit.trace.state import preserved, seeded
 from normaudit.trace.table import Kind
-
-_ORDINARY_SIZE = 1e3
 
 
 @dataclass(eq=False)
@@ -192,125 +183,3 @@ def _comes_from(op: Op, origin: Op) -> bool:
     while op is not origin and keeps_values(op) and op.sources:
         op = op.source
     return op is origin
-
-
-class _MeasuredRun:
-    """Keeps its last run, so that the one that ended a search for inputs need not be repeated."""
-
-    def __init__(self, model: nn.Module, histograms: bool) -> None:
-        self.model, self._meter = model, Meter(histograms)
-        self._measured: dict[Op, Stats] | None = None
-        self._last: tuple[Example, Trace] | None = None
-
-    def __call__(self, example: Example) -> Trace:
-        if self._last is None or self._last[0] is not example:
-            self._meter, self._measured = Meter(self._meter.histograms), None
-            self._last = example, record(self.model, example, self._meter)
-        return self._last[1]
-
-    @property
-    def measured(self) -> dict[Op, Stats]:
-        if self._measured is None:
-            self._measured = self._meter.finish()
-        return self._measured
-
-
-@contextmanager
-def examine(subject: Subject, histograms: bool = False) -> Iterator[Examination]:
-    """Probes a model in train mode. It is put back as it was on the way out."""
-    model = subject.model
-    example, obstacle = subject.example, None
-    if has_lazy(model):
-        example = example or find_example(model)
-        materialize_lazy(model, example)
-    with preserved(model), torch.enable_grad():
-        if not model.training:
-            model.train()
-        unwritten = _make_probeable(model)
-        run = _MeasuredRun(model, histograms)
-
-        try:
-            example, trace = _working_example(subject, example, run)
-            if not subject.input_is_given and first_undefined(trace, run.measured):
-                example, trace = _within_unit_range(example, run)
-        except AuditError as error:
-            parts = None if subject.input_is_given else example_of_parts(model)
-            if parts is None or (trace := run(parts)).error:
-                raise
-            example, obstacle = parts, error
-        if example.guessed and not obstacle:
-            subject = replace(
-                subject,
-                setup=replace(subject.setup, inputs=Fact(example.describe(), "found by search; --input sets it")),
-            )
-        yield Examination(subject, example, trace, run.measured, unwritten, obstacle)
-
-
-def _working_example(subject: Subject, example: Example | None, run: Run) -> tuple[Example, Trace]:
-    model = subject.model
-    failure = None
-    for source in ([example] if example else []) + ([] if subject.input_is_given else [None]):
-        try:
-            fitted, trace = fit(model, source.suited_to(model) if source else find_example(model, run), run)
-        except AuditError as error:
-            failure = failure or error
-            continue
-        if trace.error is None:
-            return fitted, trace
-        check_memory(trace.error)
-        cause = frames.describe(trace.error)
-        failure = failure or AuditError(
-            f"the forward pass fails on {source.describe() if source else 'its input'} ({cause.message})",
-            cause.location,
-        )
-    assert failure
-    advice = (
-        ""
-        if "model needs" in failure.message
-        else "; give one sample's shape with --input, or real batches with --data"
-    )
-    raise AuditError(failure.message + advice, failure.location)
-
-
-def first_undefined(trace: Trace, measured: dict[Op, Stats]) -> Op | None:
-    """The op that spoils later layers with NaN from inputs of ordinary size: a domain error, not an overflow."""
-
-    def is_nan(op: Op) -> bool:
-        return (source := computed_by(op)) in measured and math.isnan(measured[source].mean)
-
-    first = next(filter(is_nan, trace.ops)) if any(map(is_nan, (*trace.layers, *trace.outputs))) else None
-    if first is None or first.weight:
-        return None
-    sizes = (measured[source].mean_square for source in map(computed_by, first.sources) if source in measured)
-    return None if any(_ORDINARY_SIZE**2 < size < math.inf for size in sizes) else first
-
-
-def _within_unit_range(example: Example, run: _MeasuredRun) -> tuple[Example, Trace]:
-    """Models that take a logarithm or root of their input expect what images and magnitudes give: no negatives."""
-    positive = example.map(lambda t, _: t.sigmoid() if t.is_floating_point() and bool((t < 0).any()) else t)
-    trace = run(positive)
-    works = trace.error is None and not first_undefined(trace, run.measured)
-    return (positive, trace) if works else (example, run(example))
-
-
-def _make_probeable(model: nn.Module) -> dict[str, float]:
-    """Widens half precision, and gives unwritten parameters ordinary values so that the rest can be judged."""
-    unwritten = {}
-    for module in model.modules():
-        for name, buffer in module._buffers.items():
-            if buffer is not None and buffer.dtype in (torch.float16, torch.bfloat16):
-                module._buffers[name] = buffer.float()
-    with seeded():
-        for name, parameter in model.named_parameters():
-            if parameter.is_meta:
-                raise AuditError(f"{name} is on the meta device, so it has no values to measure")
-            if parameter.dtype in (torch.float16, torch.bfloat16):
-                parameter.data = parameter.data.float()
-            values = deferred.values_of(parameter)
-            if parameter.is_floating_point() and math.isnan(float(values.sum())):
-                init = init_of(parameter)
-                if not (init and init.pretrained):
-                    unwritten[name] = float(values.isnan().float().mean())
-                spread = (parameter.numel() / len(parameter)) ** -0.5 if parameter.ndim > 1 else 0.1
-                parameter.data = torch.where(parameter.isnan(), torch.randn_like(parameter) * spread, parameter.data)
-    return unwritten

@@ -28,6 +28,7 @@ _MODEL_KEYS: dict[str, Any] = {
     "weights": str,
     "data": str,
     "script-args": list,
+    "check-script": bool,
 }
 _KEYS = _MODEL_KEYS | {
     "targets": list,
@@ -96,7 +97,9 @@ class Config:
         return [self.models[key] for key in keys if key in self.models]
 
     def pins(self, candidate: Candidate) -> bool:
-        return bool(self._tables(candidate))
+        """Whether a table speaks for every script that builds this model. What `init` discovered does not."""
+        discovered = {"check_script", "batch_size", "devices", "contrastive"}
+        return any(not table.get("check_script") or table.keys() - discovered for table in self._tables(candidate))
 
     def options_for(self, candidate: Candidate) -> Options:
         options = self.defaults

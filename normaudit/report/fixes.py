@@ -57,8 +57,9 @@ def _print_result(console: Console, result: FixResult) -> None:
     if result.after is not result.before and attempted:
         console.print()
         print_table(console, [result.before, result.after], _TABLE_ROWS)
-        line(console, f"before  {cost_text(result.before)}")
-        line(console, f"after   {cost_text(result.after)}")
+        if result.before.cost and result.after.cost:
+            line(console, f"before  {cost_text(result.before)}")
+            line(console, f"after   {cost_text(result.after)}")
     if result.trials:
         before, after = result.trials
         line(

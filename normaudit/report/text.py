@@ -92,7 +92,7 @@ def _fact(fact: Fact) -> str:
 def _print_model(console: Console, model: ModelReport, verbose: bool) -> None:
     line(console, (model.name, "bold"), f"  {model.location}" if model.location else "")
     for name, fact in model.setup.items() if model.status != "failed" else ():
-        if fact.value is not None or name == "batch_size":
+        if fact.value is not None or fact.note or name == "batch_size":
             origin = "; ".join(str(part) for part in (fact.source, fact.note) if part)
             line(console, f"  {name.replace('_', ' '):<13}", _fact(fact), (f"  ({origin})" if origin else "", "dim"))
     if model.never_ran and model.status == "audited":
@@ -135,7 +135,7 @@ def summary(report: Report) -> str:
 def print_report(console: Console, report: Report, verbose: bool = False) -> None:
     for model in report.models:
         _print_model(console, model, verbose)
-    print_findings(console, report.comment_findings)
+    print_findings(console, report.notices)
     if report.unused:
         names = listed(dict.fromkeys(model.name for model in report.unused), 8)
         why = "" if verbose else " (--verbose says why)"

@@ -12,7 +12,6 @@ from normaudit.results import Declined
 from normaudit.trace.origins import Origin, Site
 
 NormKind = Literal["gn", "ln", "channel_ln", "in", "frozen", "sync"]
-TARGETS = ("auto", "gn", "ln", "in", "nf", "frozen", "sync", "gn-ws")
 NORM_TITLES = {
     "gn": "GroupNorm",
     "ln": "LayerNorm",
@@ -21,6 +20,10 @@ NORM_TITLES = {
     "frozen": "frozen BatchNorm",
     "sync": "SyncBatchNorm",
 }
+
+
+class Unsafe(Exception):
+    """Why a layer is left as it is."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +53,11 @@ class SwapNorm(Change):
     plain: bool = True  # one of torch's own classes
     pretrained_at: Site | None = None
     loaded_while_built: bool = False
+
+    @property
+    def torch_class(self) -> str:
+        names = {"gn": "GroupNorm", "sync": "SyncBatchNorm", "in": f"InstanceNorm{self.rank - 2}d"}
+        return names.get(self.to, "LayerNorm")
 
     def describe(self) -> str:
         return f"{self.old} -> {NORM_TITLES[self.to]}"
@@ -96,6 +104,7 @@ class Call:
 class SwapActivation(Change):
     old: str
     to: Literal["leaky_relu", "softplus", "tanh"] | None
+    gives_logits: bool = False  # in place of the probabilities that the model returned
     call: Call | None = None
 
     def describe(self) -> str:

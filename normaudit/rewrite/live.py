@@ -23,8 +23,8 @@ from normaudit.rewrite.changes import (
     SetArgument,
     SwapActivation,
     SwapNorm,
+    Unsafe,
 )
-from normaudit.rewrite.plan_norms import Unsafe
 from normaudit.trace.example import Example
 from normaudit.trace.graph import Op
 from normaudit.trace.origins import ORIGIN_ATTRIBUTE, origin_of

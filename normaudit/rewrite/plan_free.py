@@ -10,8 +10,8 @@ from torch import nn
 from normaudit.nn.gains import gaussian_moments
 from normaudit.nn.standardized import STANDARDIZED
 from normaudit.probe.examination import Examination
-from normaudit.rewrite.changes import Convert
-from normaudit.rewrite.plan_norms import BatchNorm, Unsafe, fused_functions, norm_calls
+from normaudit.rewrite.changes import Convert, Unsafe
+from normaudit.rewrite.plan_norms import BatchNorm, fused_functions, norm_calls
 from normaudit.trace.activations import function_of, is_gate, is_swish
 from normaudit.trace.graph import Op
 from normaudit.trace.queries import Block, computed_by, consumers, downstream, keeps_values

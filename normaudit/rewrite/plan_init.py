@@ -6,8 +6,7 @@ import math
 
 from normaudit.findings import Finding
 from normaudit.probe.examination import Examination
-from normaudit.rewrite.changes import Reinitialize
-from normaudit.rewrite.plan_norms import Unsafe
+from normaudit.rewrite.changes import Reinitialize, Unsafe
 from normaudit.trace.activations import activation_after, is_swish, negative_slope, suited_gain
 from normaudit.trace.graph import Op
 from normaudit.trace.origins import init_of
@@ -52,20 +51,16 @@ def reinitialize(examination: Examination, finding: Finding, ops: list[Op], stre
     assert finding.remedy
     if finding.rule == "uninitialized-parameter":
         return [_first_values(examination, parameter, finding) for parameter in ops]
-    if finding.evidence.get("value") == 0:
-        ops = (
-            ops[:1] if any(other in ops for other in downstream(ops[0], is_weightless)) else ops
-        )  # a product needs one zero factor
+    if finding.evidence.get("value") == 0 and any(other in ops for other in downstream(ops[0], is_weightless)):
+        ops = ops[:1]  # a product needs one zero factor
     usual = next(filter(None, map(activation_after, ops)), None)
     changes = []
     for layer in ops:
         weights = weights_of(layer)
         if examination.is_pretrained(layer) or examination.is_trained:
             raise Unsafe("a new init would wipe out trained weights")
-        if (
-            layer.kind is not Kind.RECURRENT
-            and any(weight.numel != layer.weight.numel for weight in weights[:1] if layer.weight)
-        ) or (layer.kind is not Kind.RECURRENT and len(weights) > 1):
+        is_computed = len(weights) > 1 or any(layer.weight and w.numel != layer.weight.numel for w in weights)
+        if is_computed and layer.kind is not Kind.RECURRENT:
             raise Unsafe("the weight is computed from several parameters, as under weight normalization")
         activation = activation_after(layer) or (usual if finding.remedy.details.get("vanishes") else None)
         changes += [_change(weight, _suited(layer, weight, activation, strength), finding) for weight in weights]

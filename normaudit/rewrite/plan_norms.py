@@ -11,7 +11,7 @@ from torch import nn
 from normaudit.findings import Finding
 from normaudit.nn.swap import group_norm, run_children
 from normaudit.probe.examination import Examination
-from normaudit.rewrite.changes import NormKind, SwapNorm
+from normaudit.rewrite.changes import NormKind, SwapNorm, Unsafe
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import has_learnt_statistics, is_synchronised
 from normaudit.trace.origins import loaded_at, origin_of
@@ -22,10 +22,6 @@ from normaudit.trace.table import Kind
 BatchNorm = nn.modules.batchnorm._BatchNorm
 _SMALLEST_GROUP = 3  # two values normalize to plus and minus one
 _FUSABLE = {"relu": "ReLU", "relu6": "ReLU6", "silu": "SiLU", "gelu": "GELU", "mish": "Mish", "hardswish": "Hardswish"}
-
-
-class Unsafe(Exception):
-    """Why a layer is left as it is."""
 
 
 def norm_calls(examination: Examination) -> dict[str, list[Op]]:

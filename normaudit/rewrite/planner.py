@@ -14,6 +14,7 @@ from normaudit.findings import Finding, Location
 from normaudit.nn.recurrent import LAYER_NORMALIZED
 from normaudit.probe.examination import Examination
 from normaudit.probe.experiments import in_mode
+from normaudit.project.readers import ORDER_ONLY, VALUES_AND_ORDER
 from normaudit.rewrite import plan_free, plan_init, plan_norms
 from normaudit.rewrite.changes import (
     Calibrate,
@@ -27,15 +28,16 @@ from normaudit.rewrite.changes import (
     SetArgument,
     SwapActivation,
     SwapNorm,
+    Unsafe,
 )
-from normaudit.rewrite.plan_norms import BatchNorm, Unsafe
+from normaudit.rewrite.plan_norms import BatchNorm
 from normaudit.trace.activations import activation_after, is_gate
 from normaudit.trace.frames import is_users
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import has_learnt_statistics
 from normaudit.trace.origins import defined_at, init_of, loaded_at, origin_of
 from normaudit.trace.queries import consumers, weights_of
-from normaudit.trace.table import Kind
+from normaudit.trace.table import Kind, Trait
 
 # What `auto` tries for an init finding, mildest first.
 EFFORTS = ("suited", "stronger", "calibrated")
@@ -214,7 +216,7 @@ class Planner:
             else Call(op.path, op.name, same.index(op), op.site)
         )
 
-    def _activation_change(self, finding: Finding, op: Op, to: Any) -> list[Change]:
+    def _activation_change(self, finding: Finding, op: Op, to: Any) -> list[SwapActivation]:
         if not _is_layer_of(op):
             return [SwapActivation(path=op.path, finding=finding, old=op.name, to=to, call=self._call(op))]
         calls = [other for other in self.examination.trace.ops if other.module is op.module and other.from_input]
@@ -230,14 +232,21 @@ class Planner:
     def _remove_activation(self, finding: Finding, ops: list[Op]) -> list[Change]:
         if self.examination.is_trained and finding.rule != "double-squash":
             self.plan.notes.append("The weights were trained with this ReLU, so fine-tune after removing it.")
+        changes: list[Change] = []
         for op in ops:
             if any(user.weight or user.kind in (Kind.PRODUCT, Kind.SCALE) for user in consumers(op)):
                 raise Unsafe(f"other layers use the output of this {op.name} too")
-            if op.name != "relu" and self.examination.is_returned(op):
+            squashes = op.has(Trait.GATE)
+            for use in self.examination.uses(op) if squashes else ():
+                if Trait.TAKES_LOGITS not in use.spec.traits and use.spec.name not in ORDER_ONLY | VALUES_AND_ORDER:
+                    raise Unsafe(f"{use.location or use.spec.name} also reads these probabilities")
+            gives_logits = squashes and self.examination.is_returned(op)
+            if gives_logits:
                 self.plan.notes.append(
                     f"The model now returns logits: apply {op.name} wherever you read probabilities from it."
                 )
-        return [change for op in ops for change in self._activation_change(finding, op, None)]
+            changes += [replace(c, gives_logits=gives_logits) for c in self._activation_change(finding, op, None)]
+        return changes
 
     def _swap_activation(self, finding: Finding, ops: list[Op]) -> list[Change]:
         assert finding.remedy

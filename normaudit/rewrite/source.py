@@ -21,10 +21,10 @@ from normaudit.rewrite.changes import (
     SetArgument,
     SwapActivation,
     SwapNorm,
+    Unsafe,
 )
 from normaudit.rewrite.live import ACTIVATIONS
 from normaudit.rewrite.plan_init import ZEROS
-from normaudit.rewrite.plan_norms import Unsafe
 from normaudit.rewrite.source_file import SourceFile
 from normaudit.rewrite.source_norms import STYLES, Style, write_swaps
 from normaudit.rewrite.source_scope import ModelSource, common_parent, expression, is_within
@@ -159,6 +159,8 @@ def _constant_behind(file: SourceFile, given: ast.expr, value: object) -> ast.Co
 
 
 def _swap_activation(source: ModelSource, change: SwapActivation) -> None:
+    if change.gives_logits and (reader := source.probability_reader()):
+        raise Unsafe(f"{reader} may read the model's output as probabilities")
     name, arguments = ACTIVATIONS[change.to]
     if not change.call:
         file, call = source.constructor(change.path)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from normaudit.project.outline import Function, last_name, statements
-from normaudit.rewrite.plan_norms import Unsafe
+from normaudit.rewrite.changes import Unsafe
 from normaudit.trace.origins import Site
 
 

@@ -1,32 +1,25 @@
-"""Writes norm swaps into source, and mends the code that selects layers by their class."""
+"""Writes norm swaps into source."""
 
 from __future__ import annotations
 
 import ast
 import re
 from collections import defaultdict
-from typing import Literal, TypeGuard
+from typing import Literal
 
 from normaudit.nn.norms import ChannelLayerNorm
 from normaudit.nn.swap import group_norm, replace_batch_norm
 from normaudit.project.outline import Function, last_name
-from normaudit.rewrite.changes import SwapNorm
-from normaudit.rewrite.plan_norms import Unsafe
+from normaudit.rewrite.changes import SwapNorm, Unsafe
 from normaudit.rewrite.source_file import SourceFile
 from normaudit.rewrite.source_scope import ModelSource, common_parent, expression, is_within
+from normaudit.rewrite.source_selectors import mend_class_tests
 
 # Tried in turn until the rebuilt model passes its checks.
 Style = Literal["references", "calls", "afterwards"]
 STYLES: tuple[Style, ...] = ("references", "calls", "afterwards")
 
 _TORCH_NORM = re.compile(r"(BatchNorm[123]d|SyncBatchNorm|GroupNorm|InstanceNorm[123]d)$")
-_ABOUT_STATISTICS = re.compile(r"running_|momentum|\.eval\(|\.train\(|requires_grad|num_batches|num_features|reset_")
-
-
-def _class_name(change: SwapNorm) -> str:
-    return {"gn": "GroupNorm", "sync": "SyncBatchNorm", "in": f"InstanceNorm{change.rank - 2}d"}.get(
-        change.to, "LayerNorm"
-    )
 
 
 def write_swaps(source: ModelSource, swaps: list[SwapNorm], style: Style) -> None:
@@ -60,10 +53,7 @@ def write_swaps(source: ModelSource, swaps: list[SwapNorm], style: Style) -> Non
     if frozen:
         _freeze(source, frozen, swaps)
     holders = {part.kind for path, part in source.parts.items() if any(is_within(one.path, path) for one in swaps)}
-    for change in {
-        (change.old, change.to): change for change in swaps if source.parts[change.path].is_batch_norm
-    }.values():
-        _mend_class_tests(source, change, holders)
+    mend_class_tests(source, [change for change in swaps if source.parts[change.path].is_batch_norm], holders)
 
 
 def _new_call(file: SourceFile, call: ast.Call, changes: list[SwapNorm]) -> str:
@@ -100,7 +90,7 @@ def _new_call(file: SourceFile, call: ast.Call, changes: list[SwapNorm]) -> str:
         )
     if change.to in ("gn", "channel_ln"):
         return f"{file.helper(group_norm if change.to == 'gn' else ChannelLayerNorm)}({arguments})"
-    return f"{file.with_nn('nn.' + _class_name(change))}({arguments})"
+    return f"{file.with_nn('nn.' + change.torch_class)}({arguments})"
 
 
 def _edit_references(
@@ -143,7 +133,7 @@ def _maker(file: SourceFile, change: SwapNorm) -> str:
         return file.with_nn(f"lambda channels, eps, affine: nn.GroupNorm({change.groups}, channels, eps, affine)")
     if change.to in ("ln", "channel_ln"):
         return f"lambda channels, eps, affine: {file.helper(ChannelLayerNorm)}(channels, eps, affine)"
-    return file.with_nn(f"nn.{_class_name(change)}")
+    return file.with_nn(f"nn.{change.torch_class}")
 
 
 def _containers(source: ModelSource, paths: list[str], spared: set[str]) -> list[str]:
@@ -210,71 +200,3 @@ def _freeze(source: ModelSource, frozen: list[SwapNorm], swaps: list[SwapNorm]) 
     )
     file.insert_after(start.body[-1], f"{start.args.args[0].arg}.train()")
     file.insert_after(start, file.with_nn(method))
-
-
-def _mend_class_tests(source: ModelSource, change: SwapNorm, holders: set[str]) -> None:
-    """Init loops and optimizer groups that pick BatchNorm must pick its replacement too."""
-    new = _class_name(change)
-    for file in source.workspace.editable(source.executed):
-        concerned = (top for top in file.tree.body if not _is_layer_class(top) or top.name in holders)
-        for node in (node for top in concerned for node in ast.walk(top)):
-            if isinstance(node, ast.Call) and last_name(node) == "isinstance" and len(node.args) == 2:
-                tested = node.args[1]
-                names = [last_name(part) for part in (tested.elts if isinstance(tested, ast.Tuple) else [tested])]
-                if (
-                    (change.old in names or ("_BatchNorm" in names and change.to != "sync"))
-                    and new not in names
-                    and _selects_parameters(file, node)
-                ):
-                    listed = (
-                        ", ".join(map(file.code, tested.elts)) if isinstance(tested, ast.Tuple) else file.code(tested)
-                    )
-                    if file.span(tested) not in file.edits:
-                        file.replace(tested, f"({listed}, {file.with_nn('nn.' + new)})")
-                    elif new not in file.edits[file.span(tested)]:
-                        file.edits[file.span(tested)] = (
-                            file.edits[file.span(tested)][:-1] + f", {file.with_nn('nn.' + new)})"
-                        )
-            elif isinstance(node, ast.Compare) and len(node.ops) == 1 and file.span(node) not in file.edits:
-                _mend_comparison(file, node, change.old, new)
-
-
-def _is_layer_class(node: ast.stmt) -> TypeGuard[ast.ClassDef]:
-    return isinstance(node, ast.ClassDef) and any(
-        isinstance(part, Function) and part.name == "forward" for part in node.body
-    )
-
-
-def _mend_comparison(file: SourceFile, node: ast.Compare, old: str, new: str) -> None:
-    """`"BatchNorm" in name`, `name.find("BatchNorm") != -1` and `type(m) == nn.BatchNorm2d`."""
-    text = file.code(node)
-    named = [
-        c.value
-        for c in ast.walk(node)
-        if isinstance(c, ast.Constant) and isinstance(c.value, str) and "BatchNorm" in c.value and c.value in old
-    ]
-    by_type = last_name(node.left) == "type" and last_name(node.comparators[0]) == old
-    positive = isinstance(node.ops[0], ast.In | ast.Eq | ast.Is | ast.Gt | ast.GtE) != (
-        ".find(" in text and isinstance(node.ops[0], ast.Eq | ast.NotEq)
-    )
-    if (
-        (named or by_type)
-        and positive
-        and _selects_parameters(file, node)
-        and new not in file.code(file.statement_of(node))
-    ):
-        twin = (
-            text.replace(named[0], new)
-            if named
-            else text.replace(file.code(node.comparators[0]), file.with_nn(f"nn.{new}"))
-        )
-        bare = isinstance(file.parents[node], ast.If)
-        file.replace(node, f"{text} or {twin}" if bare else f"({text} or {twin})")
-
-
-def _selects_parameters(file: SourceFile, test: ast.AST) -> bool:
-    """Code about running statistics or modes concerns BatchNorm alone."""
-    statement = file.statement_of(test)
-    body = statement.body if isinstance(statement, ast.If) else [statement]
-    text = "\n".join(ast.unparse(part) for part in body)
-    return not _ABOUT_STATISTICS.search(re.sub(r"if \w+\.requires_grad", "", text))

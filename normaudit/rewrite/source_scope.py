@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from normaudit.findings import Location
 from normaudit.project.outline import Function
-from normaudit.rewrite.changes import Part
-from normaudit.rewrite.plan_norms import Unsafe
+from normaudit.rewrite.changes import Part, Unsafe
 from normaudit.rewrite.source_file import SourceFile, names_call
 from normaudit.trace.origins import Site
 
@@ -50,6 +50,7 @@ class ModelSource:
     parts: Mapping[str, Part]
     executed: tuple[Path, ...]
     others_using: Callable[[Path, str], list[str]]
+    probability_reader: Callable[[], Location | None]
 
     def call(self, site: Site | None, *names: str) -> tuple[SourceFile, ast.Call]:
         if site is None:

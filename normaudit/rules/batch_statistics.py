@@ -13,12 +13,12 @@ from normaudit.trace.norms import is_synchronised, live_batch_norms
 def samples_seen(op: Op, examination: Examination) -> int | None:
     """The samples behind one set of statistics in real training, or None if that is unknown."""
     setup = examination.setup
-    if setup.batch_size.value is None:
+    if setup.samples_per_pass is None:
         return None
     share = op.source.shape[0] / examination.example.batch if op.source.samples and op.source.samples.dim == 0 else None
     if share is None and not examination.example.unbatched and not examination.obstacle and len(op.source.shape) == 2:
         return None  # rows picked from the batch, such as packed steps or regions
-    samples = math.ceil(setup.batch_size.value * (setup.views.value or 1) * (share or 1))
+    samples = math.ceil(setup.samples_per_pass * (share or 1))
     if is_synchronised(op.module):
         return samples * setup.devices.value if setup.devices.value else None
     return samples

@@ -5,13 +5,15 @@ from __future__ import annotations
 import importlib
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from normaudit.catalogue import RULES, UNKNOWN_BATCH_SIZE
-from normaudit.findings import SEVERITIES, AuditError, Fact, Finding, ModelReport, Remedy
+from normaudit.catalogue import RULES, STALE_SETTING, UNKNOWN_BATCH_SIZE
+from normaudit.findings import SEVERITIES, AuditError, Fact, Finding, Location, ModelReport, Remedy
 from normaudit.load.subject import Subject
-from normaudit.probe.examination import Examination, examine, first_undefined
+from normaudit.probe.examination import Examination
+from normaudit.probe.examine import examine, first_undefined
 from normaudit.rules.hit import Hit
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import live_batch_norms
@@ -85,13 +87,26 @@ def judge(examination: Examination) -> ModelReport:
         "partial" if obstacle else "audited",
         reason,
         setup,
-        tuple(findings),
+        (*findings, *_outdated_settings(subject)),
         obstacle.location if obstacle else None,
         tuple(skipped),
         _never_ran(examination),
         subject.passed_over,
         subject.definition,
     )
+
+
+def _outdated_settings(subject: Subject) -> Iterator[Finding]:
+    for name, (value, source) in subject.outdated.items():
+        pin = f"{name.replace('_', '-')} = {getattr(subject.options, name)}"
+        yield Finding(
+            STALE_SETTING,
+            "warning",
+            f"{subject.options.source(name)} pins {pin}, but the script now gives {value}",
+            "update the setting, or remove check-script from its table if the difference is meant",
+            source if isinstance(source, Location) else subject.location,
+            model=subject.name,
+        )
 
 
 def _unchecked(examination: Examination) -> tuple[AuditError | None, list[str]]:
@@ -123,9 +138,7 @@ def _gives_nan(op: Op, examination: Examination) -> AuditError:
 def _root_causes(hits: list[tuple[str, Hit]]) -> list[tuple[str, Hit]]:
     def rank(entry: tuple[str, Hit]) -> tuple[int, int]:
         rule, hit = entry
-        return hit.onset.index if hit.onset else -1, _CAUSE_ORDER.index(rule) if rule in _CAUSE_ORDER else len(
-            _CAUSE_ORDER
-        )
+        return hit.onset.index if hit.onset else -1, (*_CAUSE_ORDER, rule).index(rule)
 
     kept: list[tuple[str, Hit]] = []
     causes: list[tuple[str, Hit]] = []

@@ -55,9 +55,8 @@ def _hit(examination: Examination, run: Run, layers: tuple[Op, ...], ratio: floa
     blame: dict[Location | None, float] = defaultdict(float)
     steps = {}
     for before, layer in zip((None, *layers), layers):
-        step = (
-            levels[layer].ratio / (levels[before].ratio or 1) if before else 1 if vanishes else levels[layer].first_gain
-        )
+        first = 1 if vanishes else levels[layer].first_gain
+        step = levels[layer].ratio / (levels[before].ratio or 1) if before else first
         # Past these bounds float32 has nothing left to say.
         steps[layer] = (
             0.0
@@ -72,13 +71,9 @@ def _hit(examination: Examination, run: Run, layers: tuple[Op, ...], ratio: floa
     measured = [step for step in steps.values() if step]
     each = math.exp(sum(measured) / max(len(measured), 1))
     effect = "halves the signal" if 0.4 < each < 0.6 else f"multiplies the signal's variance by {short(each)}"
-    total = (
-        "past what float32 can hold"
-        if math.isinf(ratio)
-        else f"{'to' if vanishes else 'up to'} {short(ratio)} of the first layer's"
-        if vanishes
-        else f"to {short(ratio)} times the input's"
-    )
+    total = f"to {short(ratio)} of the first layer's" if vanishes else f"to {short(ratio)} times the input's"
+    if math.isinf(ratio):
+        total = "past what float32 can hold"
     advice = suited_init(worst if activation_after(worst) else layers[0])
     if vanishes and activation and activation.name == "sigmoid" and title_of(activation) == "sigmoid":
         advice = (

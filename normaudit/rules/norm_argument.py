@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from normaudit.probe.examination import Examination
 from normaudit.rules.hit import Hit
 from normaudit.trace.norms import title
+from normaudit.trace.origins import origin_of
 from normaudit.trace.table import Kind
 
 _LARGEST_EPS = 0.01
@@ -19,7 +20,9 @@ def check(examination: Examination) -> Iterator[Hit]:
             or op.name == "normalize"
         ):
             continue
-        if place and re.search(r"\beps\s*=\s*[\d.]", linecache.getline(place.file, place.line)):
+        origin = origin_of(op.module) if op.module is not None else None
+        lines = filter(None, [place, *(site.location for site in (origin.sites if origin else ()))])
+        if any(re.search(r"\beps\s*=\s*[\d.]", linecache.getline(line.file, line.line)) for line in lines):
             continue  # named, so meant
         is_momentum = op.name == "batch_norm" and 0 < eps < 1
         meant = f"; if it is a momentum, write momentum={round(min(eps, 1 - eps), 6):g}" if is_momentum else ""
@@ -32,7 +35,7 @@ def check(examination: Examination) -> Iterator[Hit]:
             "warning",
             place,
             [op],
-            f"the positional value {eps!r} lands in {title(op)}'s eps (normally 1e-5), which {effect}",
+            f"the value {eps!r} lands in {title(op)}'s eps (normally 1e-5), which {effect}",
             f"remove it or pass it by name{meant}",
             {"eps": float(eps)},
             action="set_argument",

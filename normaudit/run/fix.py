@@ -11,10 +11,10 @@ from pathlib import Path
 from normaudit.findings import AuditError, ModelReport
 from normaudit.project.config import Config
 from normaudit.project.gate import is_wanted
+from normaudit.project.readers import probability_reader
 from normaudit.project.sharing import models_using
 from normaudit.results import FixResult
-from normaudit.rewrite.changes import Plan
-from normaudit.rewrite.plan_norms import Unsafe
+from normaudit.rewrite.changes import Plan, Unsafe
 from normaudit.rewrite.planner import Request
 from normaudit.rewrite.source import write_plan
 from normaudit.rewrite.source_norms import STYLES, Style
@@ -126,10 +126,18 @@ class SourceFixer:
             own = {part.kind for part in planned.parts.values()}
             own |= {site.function for part in planned.parts.values() if part.origin for site in part.origin.sites}
             alike = {o.name for o in self.planned if _reasons(o.result.plan) & _reasons(planned.plan)}
-            others = partial(models_using, self.targets.finder(outcome.job.root), alike, own)
+            finder, root = self.targets.finder(outcome.job.root), planned.parts[""]
+            others = partial(models_using, finder, alike, own)
+            makers = {
+                outcome.name,
+                root.kind,
+                *(site.function for site in (root.origin.sites[:1] if root.origin else ())),
+            }
+            home = Path(root.defined_at.file) if root.defined_at else outcome.candidate.file
+            reader = partial(probability_reader, finder.project, home, makers - {"main"})
             state = workspace.state()
             try:
-                written = write_plan(ModelSource(workspace, planned.parts, planned.files, others), plan, style)
+                written = write_plan(ModelSource(workspace, planned.parts, planned.files, others, reader), plan, style)
                 workspace.edited()
             except Unsafe as reason:
                 workspace.restore(state)

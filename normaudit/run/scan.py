@@ -11,6 +11,7 @@ from typing import Any
 from normaudit.catalogue import RULES
 from normaudit.findings import AuditError, Location, ModelReport, Report
 from normaudit.project.config import Config
+from normaudit.project.gate import unmatched_tables
 from normaudit.run.cache import Cache
 from normaudit.run.pool import Limits
 from normaudit.run.schedule import Outcome, Progress, Schedule
@@ -29,6 +30,9 @@ def scan_targets(
 
     schedule = Schedule(targets.candidates, config.options_for, tasks.scan, limits, progress)
     report = assemble(without_repeats(schedule.run(), targets), targets, config)
+    if config.models:
+        named = {candidate.name for candidate in targets.candidates}
+        report = replace(report, notices=tuple(unmatched_tables(config, targets.projects.values(), named)))
     result = report, sorted({candidate.file for candidate in targets.candidates if not candidate.module})
     if use_cache:
         schedule.dependencies.files |= {str(file) for file in result[1]} | config.stored_files

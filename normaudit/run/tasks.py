@@ -14,7 +14,7 @@ from normaudit.findings import ModelReport
 from normaudit.load.subject import Subject, copy_of
 from normaudit.probe import profiler
 from normaudit.probe.devices import choose_device, on_device
-from normaudit.probe.examination import examine
+from normaudit.probe.examine import examine
 from normaudit.results import FixResult, Profile
 from normaudit.rewrite.changes import Part, Plan
 from normaudit.rewrite.planner import Request, parts_of

@@ -61,9 +61,7 @@ def find_negatives(trace: Trace, outputs_are_logits: bool = False) -> Negatives 
 
 
 def _compares_samples(op: Op) -> bool:
-    if op.pairwise:
-        return not any(source.pairwise for source in op.sources)
-    return False
+    return bool(op.pairwise) and not any(source.pairwise for source in op.sources)
 
 
 def _compares_with_queue(op: Op) -> bool:

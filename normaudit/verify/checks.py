@@ -36,12 +36,9 @@ _HEALTHY_SCALES = (1e-3, 1e3)
 
 
 def run_checks(before: Snapshot, after: Snapshot, changes: list[Change]) -> tuple[Check, ...]:
+    eval_error = None if before.eval_error else after.eval_error
     problems = {
-        _RUNS: after.report.reason
-        if after.report.status != before.report.status
-        else after.eval_error
-        if not before.eval_error
-        else None,
+        _RUNS: eval_error if after.report.status == before.report.status else after.report.reason,
         "graph differs only as planned": _graph(before, after, changes),
         "output shapes are the same": None
         if before.output_shapes == after.output_shapes

@@ -12,11 +12,11 @@ from normaudit.findings import AuditError
 from normaudit.load.subject import Subject, copy_of
 from normaudit.probe.cost import measure_cost
 from normaudit.probe.devices import choose_device, device_of, on_device
-from normaudit.probe.examination import Examination, examine
+from normaudit.probe.examination import Examination
+from normaudit.probe.examine import examine
 from normaudit.results import Check, Declined, FixResult, Trial
 from normaudit.rewrite import live
-from normaudit.rewrite.changes import Change, DropLast, Plan, Reinitialize, SetArgument, SwapActivation
-from normaudit.rewrite.plan_norms import Unsafe
+from normaudit.rewrite.changes import Change, DropLast, Plan, Reinitialize, SetArgument, SwapActivation, Unsafe
 from normaudit.rewrite.planner import EFFORTS, Planner, Request
 from normaudit.rules.engine import judge
 from normaudit.trace.example import Example
@@ -77,8 +77,8 @@ def result_of(plan: Plan, before: Version, after: Version | None, checks: tuple[
     failed = [check for check in checks if not check.passed]
     declined = list(plan.declined)
     if failed:
-        attempted = "; ".join(plan.summary()[:2])
-        declined.append(Declined(f"the rewrite ({attempted}) failed the check '{failed[0].name}': {failed[0].detail}"))
+        attempted = f"the rewrite ({'; '.join(plan.summary()[:2])})" if plan.changes else "an edit for another model"
+        declined.append(Declined(f"{attempted} failed the check '{failed[0].name}': {failed[0].detail}"))
     return FixResult(
         before.snapshot.profile.name,
         not failed and bool(plan.changes or not declined),

@@ -1,0 +1,79 @@
+"""Init loops and optimizer groups that pick BatchNorm by its class must pick its replacement too."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterable
+from typing import TypeGuard
+
+from normaudit.project.outline import Function, last_name
+from normaudit.rewrite.changes import SwapNorm
+from normaudit.rewrite.source_file import SourceFile
+from normaudit.rewrite.source_scope import ModelSource
+
+_ABOUT_STATISTICS = re.compile(r"running_|momentum|\.eval\(|\.train\(|requires_grad|num_batches|num_features|reset_")
+
+
+def mend_class_tests(source: ModelSource, swaps: list[SwapNorm], holders: set[str]) -> None:
+    """`holders` names the classes that contain a swapped layer. Other layer classes are left alone."""
+    for file in source.workspace.editable(source.executed) if swaps else ():
+        concerned = (top for top in file.tree.body if not _is_layer_class(top) or top.name in holders)
+        for node in (node for top in concerned for node in ast.walk(top)):
+            if isinstance(node, ast.Call) and last_name(node) == "isinstance" and len(node.args) == 2:
+                _mend_isinstance(file, node, swaps)
+            elif isinstance(node, ast.Compare) and len(node.ops) == 1:
+                _mend_comparison(file, node, swaps)
+
+
+def _is_layer_class(node: ast.stmt) -> TypeGuard[ast.ClassDef]:
+    return isinstance(node, ast.ClassDef) and any(
+        isinstance(part, Function) and part.name == "forward" for part in node.body
+    )
+
+
+def _additions(file: SourceFile, node: ast.expr, swaps: Iterable[SwapNorm], present: str) -> list[str]:
+    """The classes that a test lacks, with those that another model's fix has already added to it."""
+    earlier = re.findall(r"\b(?:Group|Layer|SyncBatch|Instance)Norm\w*", file.edits.get(file.span(node), ""))
+    return [name for name in dict.fromkeys([*earlier, *(swap.torch_class for swap in swaps)]) if name not in present]
+
+
+def _rewrite(file: SourceFile, node: ast.expr, text: str) -> None:
+    file.edits.pop(file.span(node), None)
+    file.replace(node, text)
+
+
+def _mend_isinstance(file: SourceFile, node: ast.Call, swaps: list[SwapNorm]) -> None:
+    tested = node.args[1]
+    classes = tested.elts if isinstance(tested, ast.Tuple) else [tested]
+    names = set(map(last_name, classes))
+    picked = [swap for swap in swaps if swap.old in names or ("_BatchNorm" in names and swap.to != "sync")]
+    if picked and _selects_parameters(file, node) and (added := _additions(file, tested, picked, file.code(tested))):
+        listed = [*map(file.code, classes), *(file.with_nn(f"nn.{name}") for name in added)]
+        _rewrite(file, tested, f"({', '.join(listed)})")
+
+
+def _mend_comparison(file: SourceFile, node: ast.Compare, swaps: list[SwapNorm]) -> None:
+    """`"BatchNorm" in name`, `name.find("BatchNorm") != -1` and `type(m) == nn.BatchNorm2d`."""
+    strings = (c.value for c in ast.walk(node) if isinstance(c, ast.Constant) and isinstance(c.value, str))
+    named = next((text for text in strings if "BatchNorm" in text), None)
+    by_type = last_name(node.left) == "type" and last_name(node.comparators[0])
+    picked = [swap for swap in swaps if (named in swap.old if named else swap.old == by_type)]
+    if not picked or not _selects_parameters(file, node):
+        return
+    text = file.code(node)
+    positive = isinstance(node.ops[0], ast.In | ast.Eq | ast.Is | ast.Gt | ast.GtE) != (
+        ".find(" in text and isinstance(node.ops[0], ast.Eq | ast.NotEq)
+    )
+    if positive and (added := _additions(file, node, picked, file.code(file.statement_of(node)))):
+        old = named or file.code(node.comparators[0])
+        either = " or ".join([text, *(text.replace(old, new if named else file.with_nn(f"nn.{new}")) for new in added)])
+        _rewrite(file, node, either if isinstance(file.parents[node], ast.If) else f"({either})")
+
+
+def _selects_parameters(file: SourceFile, test: ast.AST) -> bool:
+    """Code about running statistics or modes concerns BatchNorm alone."""
+    statement = file.statement_of(test)
+    body = statement.body if isinstance(statement, ast.If) else [statement]
+    text = "\n".join(ast.unparse(part) for part in body)
+    return not _ABOUT_STATISTICS.search(re.sub(r"if \w+\.requires_grad", "", text))
