@@ -90,7 +90,7 @@ def _session(
     device: Annotated[Device, typer.Option(help="Where to run. For a scan, auto is the CPU.")] = Device.auto,
     full: Annotated[bool, typer.Option("--full", help="Run a very large model's real weights, not a sketch.")] = False,
     config: Annotated[Path | None, typer.Option(help="The settings file, in place of the nearest one.")] = None,
-    timeout: Annotated[float | None, typer.Option(help="Seconds for each stage of one model (120).", min=0.1)] = None,
+    timeout: Annotated[float | None, typer.Option(help="Seconds for each script and model (120).", min=0.1)] = None,
     max_memory: Annotated[float | None, typer.Option(help="Gigabytes for each worker.", min=0.1)] = None,
     workers: Annotated[int | None, typer.Option(help="Worker processes (one for each core).", min=1)] = None,
 ) -> Session:
