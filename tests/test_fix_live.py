@@ -269,3 +269,22 @@ def test_settings_that_cannot_be_copied_are_shared():
     model.settings, model.lock, model.sizes = Dotted(), threading.Lock(), [1]
     result = normaudit.fix(model, to="gn", timing=False)
     assert result.verified and result.model.settings is model.settings and result.model.sizes is not model.sizes
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_luck_of_a_one_unit_gate_does_not_decide_a_fix(seed):
+    torch.manual_seed(seed)
+
+    def forward(self, x):
+        x = self.norm(self.conv(x))
+        gate = self.expand(F.relu(self.squeeze(x.mean((2, 3))))).sigmoid()
+        return x * gate[..., None, None]
+
+    model = Lambda(
+        forward,
+        conv=nn.Conv2d(3, 16, 3),
+        norm=nn.BatchNorm2d(16),
+        squeeze=nn.Linear(16, 1, bias=False),
+        expand=nn.Linear(1, 16, bias=False),
+    )
+    assert normaudit.fix(model, torch.randn(4, 3, 24, 24), to="gn", timing=False).verified

@@ -261,3 +261,11 @@ def test_a_table_for_no_model_is_reported(repo):
     (finding,) = [finding for finding in repo.scan().findings if finding["rule"] == "stale-setting"]
     assert (finding["file"], finding["line"], finding["severity"]) == ("normaudit.toml", 2, "warning")
     assert "perhaps to Net" in finding["message"]
+
+
+def test_fix_goes_by_a_models_table_and_lists_it_once(repo):
+    repo.write("model.py", SMALL_BATCH)
+    repo.run("init")
+    assert len(json.loads(repo.run("fix", "--format", "json").stdout)["models"]) == 1
+    repo.write("normaudit.toml", "[models.Net]\nbatch-size = 64\n")
+    assert not json.loads(repo.run("fix", "--format", "json").stdout)["diff"]

@@ -280,3 +280,22 @@ def test_an_agent_is_followed_through_its_warm_up(repo):
     assert (scan.setup("net", "batch_size"), scan.alarms()) == (32, {"double-squash"})
     repo.write("agent.py", AGENT.replace("WARM_UP", "1_000_000"))
     assert "no training step was reached" in repo.run("scan").stdout
+
+
+def test_a_sampler_around_the_model_is_cut_short(project):
+    script = """
+class Sampler(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        while True:
+            x = x - self.model(x).mean()
+
+with torch.no_grad():
+    Sampler(Net()).eval()(torch.randn(2, 3, 8, 8))
+fit(Net(), 2)
+"""
+    project.write("train.py", TRAIN + script)
+    assert project.scan("models.py", "--timeout", "60").setup("Net", "loss") == "cross_entropy"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -28,6 +29,7 @@ from normaudit.trace.recorder import Recorder, record, unwrap
 from normaudit.trace.table import Kind, Spec
 
 _MODEL = Spec("model", Kind.MODEL)
+_MAX_SAMPLER_CALLS = 8
 _MAX_STEP_OPS = 50_000
 _MAX_OUTPUT_VALUES = 8_000_000
 
@@ -176,6 +178,8 @@ class Calls:
 
         def run(one: Example) -> Trace:
             hooks = [part.register_forward_pre_hook(note, with_kwargs=True) for part in inner]
+            if not (seen.learns or self.wanted(module)):
+                hooks += [part.register_forward_pre_hook(_few_calls()) for part in module.children() if is_model(part)]
             try:
                 return record(module, one)
             finally:
@@ -224,6 +228,17 @@ class Calls:
 
         self.step.batch = rows
         return map_tensors(full, trace.result)
+
+
+def _few_calls() -> Callable[..., None]:
+    """A sampler calls its network a thousand times, and the first few show all there is to see."""
+    turns = itertools.count()
+
+    def hook(*_: Any) -> None:
+        if next(turns) >= _MAX_SAMPLER_CALLS:
+            raise AuditError("sampling was cut short")
+
+    return hook
 
 
 def _is_model_call(module: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -108,6 +108,8 @@ class Runtime:
             return False
         if self.model_depth and not isinstance(error, ImportError):
             return False
+        if isinstance(error, AttributeError) and error.name == "backward":  # of a loss that became a plain number
+            self.note_backward()
         self.setbacks += 1
         self.failures += 1
         if self.failures > _MAX_FAILURES and not self.model_depth:

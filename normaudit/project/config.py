@@ -91,7 +91,7 @@ class Config:
             and self._exclusions.match_file(path.relative_to(self.folder))
         )
 
-    def _tables(self, candidate: Candidate) -> list[Mapping[str, Any]]:
+    def tables(self, candidate: Candidate) -> list[Mapping[str, Any]]:
         where = candidate.module or str(candidate.file)
         keys = dict.fromkeys([(where, ""), ("", candidate.name), (where, candidate.name)])
         return [self.models[key] for key in keys if key in self.models]
@@ -99,11 +99,11 @@ class Config:
     def pins(self, candidate: Candidate) -> bool:
         """Whether a table speaks for every script that builds this model. What `init` discovered does not."""
         discovered = {"check_script", "batch_size", "devices", "contrastive"}
-        return any(not table.get("check_script") or table.keys() - discovered for table in self._tables(candidate))
+        return any(not table.get("check_script") or table.keys() - discovered for table in self.tables(candidate))
 
     def options_for(self, candidate: Candidate) -> Options:
         options = self.defaults
-        for layer in (*self._tables(candidate), self.flags):
+        for layer in (*self.tables(candidate), self.flags):
             sources = {name: text for name, text in options.sources.items() if name not in _source_names(layer)}
             sources |= {} if layer is self.flags else dict.fromkeys(_source_names(layer), self.source)
             options = replace(

@@ -66,7 +66,7 @@ class SourceFixer:
         }
         request = replace(request, wanted=partial(is_wanted, self.config.select, self.config.ignore))
         outcomes = self._schedule(partial(tasks.plan_fix, request=request, measures=self.measures)).run()
-        outcomes = without_repeats(outcomes, self.targets, lambda planned: planned.before.snapshot.report)
+        outcomes = without_repeats(outcomes, self.targets, self.config, lambda planned: planned.before.snapshot.report)
         trained = any(o.result and o.result.before.snapshot.report.setup.batch_size.value for o in outcomes)
         failures = (
             *self.targets.unreadable,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -29,7 +30,7 @@ def scan_targets(
     from normaudit.run import tasks  # imports torch
 
     schedule = Schedule(targets.candidates, config.options_for, tasks.scan, limits, progress)
-    report = assemble(without_repeats(schedule.run(), targets), targets, config)
+    report = assemble(without_repeats(schedule.run(), targets, config), targets)
     if config.models:
         named = {candidate.name for candidate in targets.candidates}
         report = replace(report, notices=tuple(unmatched_tables(config, targets.projects.values(), named)))
@@ -61,9 +62,12 @@ def is_unused(outcome: Outcome, targets: Targets) -> bool:
 
 
 def without_repeats(
-    outcomes: list[Outcome], targets: Targets, report_of: Callable[[Any], ModelReport] = lambda result: result
+    outcomes: list[Outcome],
+    targets: Targets,
+    config: Config,
+    report_of: Callable[[Any], ModelReport] = lambda result: result,
 ) -> list[Outcome]:
-    """Drops the copies that demo and export scripts build of a class that is covered without them."""
+    """Drops the copies that demo and export scripts build, and a model's second run without its own settings."""
 
     def is_incidental(outcome: Outcome, report: ModelReport) -> bool:
         file, setup = outcome.candidate.file, report.setup
@@ -74,19 +78,30 @@ def without_repeats(
     reports = [(outcome, report_of(outcome.result)) for outcome in outcomes if outcome.result]
     covered = {report.definition for o, report in reports if not is_incidental(o, report)}
     repeats = {id(o) for o, report in reports if is_incidental(o, report) and report.definition in covered}
+    for outcome, report in (pair for pair in reports if config.tables(pair[0].candidate)):
+        plain = [(o, other) for o, other in reports if not config.tables(o.candidate)]
+        if config.pins(outcome.candidate):
+            repeats |= {id(o) for o, other in plain if (other.name, other.location) == (report.name, report.location)}
+        again = (o for o, other in plain if o.job.script == outcome.job.script and _is_same_run(report, other))
+        repeats |= set(map(id, itertools.islice(again, 1)))
     return [outcome for outcome in outcomes if id(outcome) not in repeats]
 
 
-def assemble(outcomes: list[Outcome], targets: Targets, config: Config) -> Report:
+def _is_same_run(one: ModelReport, other: ModelReport) -> bool:
+    def traits(report: ModelReport) -> tuple[object, ...]:
+        found = [(finding.rule, finding.location, finding.modules) for finding in report.findings]
+        return report.definition or report.location, report.setup.samples_per_pass, found
+
+    return traits(one) == traits(other)
+
+
+def assemble(outcomes: list[Outcome], targets: Targets) -> Report:
     trained = {targets.candidates.get(o.candidate) for o in outcomes if o.result and o.result.setup.batch_size.value}
     models: dict[object, ModelReport] = {}
     unused = []
-    pinned = {(o.name, o.result.location) for o in outcomes if o.result and config.pins(o.candidate)}
     for outcome in sorted(outcomes, key=lambda o: (not o.candidate.name, str(o.job.script), o.name)):
         candidate, model = outcome.candidate, outcome.result or failure(outcome)
         model = replace(model, target=candidate.target if candidate.name else None)
-        if (model.name, model.location) in pinned and not config.pins(candidate):
-            continue
         if (
             model.status != "audited"
             and not model.setup.optimizer.value

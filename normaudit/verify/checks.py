@@ -117,7 +117,7 @@ def _learning(before: Snapshot, after: Snapshot, changes: list[Change]) -> str |
     # A norm cancels the bias before it, whose gradient is then rounding noise or exactly zero.
     lost = {
         name
-        for name in before.learning - after.learning - dropped
+        for name in before.learning - after.learning - after.unlucky - dropped
         if not (name.endswith("bias") and name in after.weights)
     }
     if lost:

@@ -17,10 +17,12 @@ from normaudit.rules.engine import judge
 from normaudit.trace.example import outputs_in
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import uses_own_statistics
+from normaudit.trace.queries import consumers, weights_of
 from normaudit.trace.recorder import record
 from normaudit.trace.state import preserved
-from normaudit.trace.table import Kind
+from normaudit.trace.table import Kind, Trait
 
+_NARROW_GATE = 4
 _STRUCTURAL = (
     Kind.NORM,
     Kind.ACTIVATION,
@@ -47,6 +49,7 @@ class Snapshot:
     response: float  # of the output to a change of the input
     dependence: float | None  # of a sample's output on another sample
     learning: frozenset[str]
+    unlucky: frozenset[str]  # weights silenced by a gate so narrow that the seed decides whether it fires
     weights: Mapping[str, tuple[int, Weights]]
     optimized: Mapping[str, str]
     eval_error: str | None
@@ -96,6 +99,7 @@ def take_snapshot(examination: Examination) -> Snapshot:
         max((experiments.relative_change(a, b) for a, b in pairs), default=1.0),
         experiments.change_in_other_samples(trace, changed, example.batch),
         _learning(examination),
+        _around_narrow_gates(examination),
         {
             op.path: (op.numel, replace(examination.weights(op), init=None))
             for op in trace.ops
@@ -105,6 +109,13 @@ def take_snapshot(examination: Examination) -> Snapshot:
         str(examination.eval_trace.error) if examination.eval_trace.error else None,
         (min(spreads, default=1.0), max(spreads, default=1.0)),
     )
+
+
+def _around_narrow_gates(examination: Examination) -> frozenset[str]:
+    side = (op for op in examination.trace.ops if op.has(Trait.RECTIFIER) and op not in examination.on_main_path)
+    narrow = [op for op in side if op.source.weight and op.source.units <= _NARROW_GATE]
+    layers = (layer for op in narrow for layer in (op.source, *consumers(op)))
+    return frozenset(weight.path for layer in layers if layer.weight for weight in weights_of(layer))
 
 
 def _learning(examination: Examination) -> frozenset[str]:
