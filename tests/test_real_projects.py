@@ -299,3 +299,72 @@ fit(Net(), 2)
 """
     project.write("train.py", TRAIN + script)
     assert project.scan("models.py", "--timeout", "60").setup("Net", "loss") == "cross_entropy"
+
+
+def test_a_missing_packages_layer_in_a_container_is_named(repo):
+    layers = "nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), Reshape('b c h w -> b (c h w)')"
+    repo.write("model.py", f"from absent.layers import Reshape\nmodel = nn.Sequential({layers})\n")
+    scan = repo.scan("--batch-size", "2")
+    assert (scan.status, scan.alarms()) == (2, {"bn-small-batch"})
+    assert "needs absent.layers.Reshape" in scan.model("model")["reason"]
+
+
+def test_a_model_whose_script_breaks_down_is_not_passed_off_as_unused(project):
+    wide = """
+class Wide(nn.Linear):
+    def __init__(self, task):
+        super().__init__(4, {"tag": 2}[task])
+
+    def forward(self, x):
+        return super().forward(x)
+"""
+    script = """
+import argparse
+from loop import fit
+from wide import Wide
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--task", required=True, default="other")
+task = parser.parse_args().task
+if task == "tag":
+    build = Wide
+fit(build(task), 16)
+"""
+    project.write("train.py", TRAIN + "fit(Net(), 64)\n")
+    project.write("wide.py", wide)
+    project.write("train_wide.py", script)
+    assert project.scan().model("Wide")["status"] == "failed"
+    assert "NameError" in project.scan("train_wide.py").models[0]["reason"]
+    project.write("README.md", "python train_wide.py --task tag\n")
+    assert project.scan().model("Wide")["status"] == "audited"
+
+
+def test_a_state_without_a_batch_axis_is_one_sample(repo):
+    repo.write("agent.py", AGENT.replace("randn(1, 4)", "randn(4)").replace("WARM_UP", "1e9").replace("(1))", "(-1))"))
+    assert repo.scan().setup("net", "inputs") == "4"
+
+
+def test_a_trained_part_that_cannot_run_is_not_clean(repo):
+    script = """
+from absent import Spectrogram, batches
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features, self.out = Spectrogram(), nn.Linear(40, 16)
+
+    def forward(self, x):
+        return self.out(self.features(x))
+
+class System(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.head = Encoder(), nn.Sequential(nn.Linear(16, 4))
+
+system = System()
+for x, y in batches():
+    F.cross_entropy(system.head(system.encoder(x)), y).backward()
+"""
+    repo.write("train.py", script)
+    scan = repo.scan("train.py:System")
+    assert scan.status == 2 and "absent.Spectrogram" in scan.model("System")["reason"]

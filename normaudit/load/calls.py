@@ -164,7 +164,9 @@ class Calls:
         seen.example = (
             small if small.guessed else replace(example.map(lambda t, _: t.detach().clone()), axis=small.axis)
         )
-        if seen.rows and not small.guessed:
+        if any(op.kind is Kind.LINEAR and len(op.source.shape) == 1 for op in trace.layers[:1]):
+            seen.example, seen.rows = None, 1  # one state with no batch axis, as when an agent acts
+        elif seen.rows and not small.guessed:
             seen.rows = seen.example.batch
         seen.negatives = find_negatives(trace)
         return small, trace

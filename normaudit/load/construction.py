@@ -13,6 +13,7 @@ from normaudit.findings import AuditError
 from normaudit.load.building import Arguments
 from normaudit.load.calls import Calls, methods_to_intercept
 from normaudit.load.runtime import Runtime
+from normaudit.load.unknown import MissingLayer, Unknown
 from normaudit.project.candidates import Candidate
 from normaudit.project.job import Job
 from normaudit.trace import frames
@@ -38,7 +39,11 @@ class Construction:
         self.failed_inits: dict[nn.Module, AuditError] = {}
 
     def install(self) -> None:
-        apply = nn.Module.apply
+        apply, add = nn.Module.apply, nn.Module.add_module
+
+        def add_module(parent: nn.Module, name: str, module: Any) -> None:
+            is_missing = isinstance(module, Unknown) and module._package in self.runtime.causes
+            add(parent, name, MissingLayer(module) if is_missing else module)
 
         def strict_apply(module: nn.Module, function: Callable[[nn.Module], None]) -> nn.Module:
             try:
@@ -55,6 +60,7 @@ class Construction:
             if frames.is_users(file):
                 self._watch_class(kind, file)
 
+        nn.Module.add_module = add_module  # type: ignore[method-assign,assignment]
         nn.Module.apply = strict_apply  # type: ignore[method-assign,assignment]
         nn.Module.__init_subclass__ = classmethod(watch_class)  # type: ignore[assignment,method-assign]
         self.runtime.watch, self.runtime.call_with_defaults = self._watch_factory, self.call_with_defaults

@@ -97,7 +97,6 @@ class Flags:
                 return alternatives[default]
             if not default.islower() and default != name and default.lower() in (*alternatives, name.lower()):
                 return name
-        required = required and default is None
         if not required and not (names_config and not default):
             return None
         for flag, value in zip(self.steering.documented, self.steering.documented[1:]):
@@ -107,9 +106,14 @@ class Flags:
             ):
                 if text and not re.search(r"[$<\[{]", text) and (not names_config or Path(text).exists()):
                     return text
-        if names_config and self.steering.any_config and (required or action.dest in ("config", "cfg", "config_file")):
+        if (
+            names_config
+            and not default
+            and self.steering.any_config
+            and (required or action.dest in ("config", "cfg", "config_file"))
+        ):
             return relative_path(self.steering.any_config)
-        if not required:
+        if not required or default is not None:
             return None
         if choices:
             return choices[0]

@@ -128,7 +128,9 @@ class Rehearsal:
 
     def _is_wanted(self, module: nn.Module) -> bool:
         called = any(seen.module is module for seen in self.calls.seen)
-        return self._candidate_of(module) is not None or (called and self._catcher(module) is not None)
+        holders = (model for c in self.pending for model in self.construction.instances.get(c, ()))
+        is_entry = called and any(not has_forward(model) and module in model.children() for model in holders)
+        return self._candidate_of(module) is not None or is_entry or (called and self._catcher(module) is not None)
 
     def _catcher(self, module: nn.Module) -> Candidate | None:
         """A script stands for every model that it trains, and any other file for those whose class it defines."""
@@ -223,6 +225,7 @@ class Rehearsal:
         if self.stage.sketching:
             setup = replace(setup, sketched=Fact(True, "too large to write out; --full runs the real weights"))
         own_class = defined_at(type(model)) if is_users_class(type(model)) else None
+        errors = {seen.module: seen.error for seen in calls if seen.learns}
         parts, named = set(model.modules()), list(model.named_parameters())
         return Subject(
             model,
@@ -234,6 +237,7 @@ class Rehearsal:
             self.job.options,
             passed_over=tuple({str(error): error for error in self.runtime.skipped}.values()),
             doubt=next((error for part, error in self.construction.failed_inits.items() if part in parts), None),
+            failed_parts={path: error for path, part in model.named_modules() if (error := errors.get(part))},
             stage=self.stage,
             optimized={path: owned[id(p)] for _, owned in self.optimizers for path, p in named if id(p) in owned},
             definition=own_class,

@@ -31,7 +31,7 @@ from normaudit.trace.table import Kind
 _ATTEMPTS = 120
 _WORK = 1.5e11  # multiplications, over all attempts
 _MAX_VALUES = 1_000_000
-_HOPELESS = (AuditError, ImportError, NotImplementedError, SystemExit)  # no other input would help
+_MAX_SCORES = 10_000_000  # attention grows with the square of the input
 _ROLES = [
     (r"^max_", "count"),
     (r"len(gth)?s?($|_)|_sizes$", "lengths"),
@@ -82,7 +82,7 @@ class Search:
         work = 0.0
         while queue and len(tried) < attempts and work < _WORK:
             guess = heapq.heappop(queue)[2]
-            if guess in tried or (tried and sum(math.prod(slot.shape) for slot in guess) > _MAX_VALUES):
+            if guess in tried or (tried and _values(guess) > _MAX_VALUES):
                 continue
             tried.add(guess)
             trace = self._run(example := self._example(guess))
@@ -96,7 +96,7 @@ class Search:
                     return example if guess == narrow else self._example(guess)
                 if passable is None:
                     passable, attempts = guess, len(tried) + 4
-            elif isinstance(trace.error, _HOPELESS) or type(trace.error) is NameError:
+            elif _is_hopeless(trace):
                 raise frames.describe(trace.error)
             have, want = mismatch(trace)
             score = (
@@ -105,8 +105,11 @@ class Search:
             )
             if trace.error and (best is None or score < best[0]):
                 best = score, trace
+            scores = max((op.numel for op in trace.of(Kind.SOFTMAX)), default=0)
             for neighbour in self._neighbours(guess, trace, have, want):
-                heapq.heappush(queue, (score, next(order), neighbour))
+                growth = _values(neighbour) / max(_values(guess), 1)
+                if growth < 4 or scores * growth**2 < _MAX_SCORES:
+                    heapq.heappush(queue, (score, next(order), neighbour))
         if passable is not None:
             return self._example(passable)
         assert best is not None and best[1].error is not None
@@ -168,7 +171,7 @@ class Search:
         channels_first = len(main.shape) > 2 or (
             len(main.shape) == 2 and main.shape[1] in SIDES[1] and main.shape[0] != STEPS
         )
-        steps = main.shape[-1 if channels_first else 0] if main.shape else 1
+        steps = int(main.shape[-1 if channels_first else 0]) if main.shape else 1
         lengths = torch.tensor([steps, max(steps * 2 // 3, 1)])
         real = torch.arange(steps) < lengths[:, None]
         if slot.role in ("data", "tokens"):
@@ -294,6 +297,17 @@ class Search:
         first = {type(layer): sample_shape(layer) or () for layer in reversed(self.layers[:40])}
         yield from reversed(first.values())
         yield from ((3, 96, 96), (1, 28, 28), (STEPS, STEPS), (), (16000,))
+
+
+def _is_hopeless(trace: Trace) -> bool:
+    """Whether no other input would help. torch's own functions call a wrong rank "not implemented"."""
+    if isinstance(trace.error, NotImplementedError):
+        return trace.failed_op is None
+    return isinstance(trace.error, AuditError | ImportError | SystemExit) or type(trace.error) is NameError
+
+
+def _values(guess: Guess) -> int:
+    return sum(math.prod(slot.shape) for slot in guess)
 
 
 def _split_into_samples(trace: Trace) -> Op | None:

@@ -39,6 +39,7 @@ class Subject:
     options: Options = field(default_factory=Options)
     passed_over: tuple[AuditError, ...] = ()
     doubt: AuditError | None = None  # why the weights may differ from those that training starts with
+    failed_parts: dict[str, AuditError] = field(default_factory=dict)  # the script trains these, and they did not run
     stage: Stage | None = None
     optimized: dict[str, str] = field(default_factory=dict)  # the optimizer settings of each parameter that has any
     definition: Location | None = None  # of its class, if that is the user's

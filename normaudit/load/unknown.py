@@ -70,9 +70,9 @@ class Unknown(int):
         return vars(self).setdefault(name, self._part(name))
 
     def __getitem__(self, key: Any) -> Any:
-        return (
-            vars(self).setdefault(key, self._part(key)) if isinstance(key, str) else Unknown(self._path, self._package)
-        )
+        if isinstance(key, str):
+            return vars(self).setdefault(key, self._part(key))
+        return Unknown(self._path, self._package, int(self) or SIZE)  # each of `num_blocks` is a number of blocks
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if isinstance(key, str):
@@ -232,6 +232,17 @@ class _MissingBase:
 class _MissingModule(nn.Module):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
+
+
+class MissingLayer(nn.Module):
+    """A missing package's layer inside a container, which accepts nothing but modules."""
+
+    def __init__(self, absent: Unknown) -> None:
+        super().__init__()
+        self.absent = absent
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.absent(*args, **kwargs)
 
 
 class Several(int):

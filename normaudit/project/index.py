@@ -171,7 +171,7 @@ class Project:
             ):
                 continue
             words, stem = self.outline(script).words, script.stem.lower()
-            mentions = file in reached and any(name in self.outline(p).words for p in reached - {file})
+            mentions = self.mentions(script, file, name)
             for_training = "train" in stem or not _NOT_TRAINING.search(stem)
             purpose = 2 * bool(re.fullmatch("(main_?|run_?)?(pre)?train(er|ing)?|train_pretrain", stem)) + (
                 "train" in stem
@@ -192,6 +192,11 @@ class Project:
         return own + [
             script for rank, (score, script) in enumerate(ranked[:_MAX_SCRIPTS]) if not rank or all(score[:2])
         ]
+
+    def mentions(self, script: Path, file: Path, name: str) -> bool:
+        """Whether a script imports `file`, and it or another file that it imports has the name."""
+        reached = set(filter(self.is_readable, self.closure(script)))
+        return file in reached and any(name in self.outline(path).words for path in reached - {file})
 
     def alternatives(self, file: Path, name: str) -> dict[str, str]:
         """The names that a `--model` flag might default to, each with the name that would pick this model instead."""

@@ -75,10 +75,16 @@ def judge(examination: Examination) -> ModelReport:
     if not obstacle and not any(f.reaches("warning") for f in findings) and (first := _spoiled_output(examination)):
         obstacle, skipped = _gives_nan(first, examination), [*_ABOUT_INIT, "dead-relu"]
 
+    never_ran = _never_ran(examination)
+    if not obstacle and (path := next((path for path in never_ran if path in subject.failed_parts), None)):
+        error = subject.failed_parts[path]
+        obstacle, skipped = AuditError(f"{path} could not be run ({error.message})", error.location), list(RULES)
+
     setup = subject.setup
     if examination.negatives and not setup.contrastive.value:
         setup = replace(setup, contrastive=Fact(True, examination.negatives.location))
-    reason = f"{obstacle.message}. Not checked: {', '.join(skipped)}" if obstacle else None
+    missed = ", ".join(skipped) if len(skipped) < len(RULES) else "that part"
+    reason = f"{obstacle.message}. Not checked: {missed}" if obstacle else None
     if subject.doubt and not examination.obstacle:
         reason = f"its init function failed: {reason}"
     return ModelReport(
@@ -90,7 +96,7 @@ def judge(examination: Examination) -> ModelReport:
         (*findings, *_outdated_settings(subject)),
         obstacle.location if obstacle else None,
         tuple(skipped),
-        _never_ran(examination),
+        never_ran,
         subject.passed_over,
         subject.definition,
     )

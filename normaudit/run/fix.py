@@ -70,7 +70,7 @@ class SourceFixer:
         trained = any(o.result and o.result.before.snapshot.report.setup.batch_size.value for o in outcomes)
         failures = (
             *self.targets.unreadable,
-            *(failure(o) for o in outcomes if o.error and not (trained and is_unused(o, self.targets))),
+            *(failure(o) for o in outcomes if o.error and not (trained and is_unused(o, outcomes, self.targets))),
         )
         self.planned = sorted((o for o in outcomes if o.result), key=lambda o: (str(o.candidate.file), o.name))
         if not self.planned and not failures:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ def scan_targets(
     from normaudit.run import tasks  # imports torch
 
     schedule = Schedule(targets.candidates, config.options_for, tasks.scan, limits, progress)
-    report = assemble(without_repeats(schedule.run(), targets, config), targets)
+    report = assemble(without_repeats(schedule.run(), targets, config), targets, schedule.setbacks)
     if config.models:
         named = {candidate.name for candidate in targets.candidates}
         report = replace(report, notices=tuple(unmatched_tables(config, targets.projects.values(), named)))
@@ -53,11 +53,15 @@ def failure(outcome: Outcome) -> ModelReport:
     )
 
 
-def is_unused(outcome: Outcome, targets: Targets) -> bool:
+def is_unused(outcome: Outcome, outcomes: list[Outcome], targets: Targets) -> bool:
     """Whether no script built it, and either its required arguments were guesses or nothing uses it at all."""
     candidate = outcome.candidate
     if candidate.explicit or not candidate.name or candidate not in outcome.job.build_rest:
         return False
+    project = targets.candidates[candidate]
+    idle = set(project.scripts_for(candidate.file, candidate.name)) - {o.job.script for o in outcomes if o.result}
+    if any(project.mentions(script, candidate.file, candidate.name) for script in idle):
+        return False  # that script broke down before it built anything
     return candidate.needs_arguments or targets.finder(candidate.file).is_leftover(candidate)
 
 
@@ -95,7 +99,7 @@ def _is_same_run(one: ModelReport, other: ModelReport) -> bool:
     return traits(one) == traits(other)
 
 
-def assemble(outcomes: list[Outcome], targets: Targets) -> Report:
+def assemble(outcomes: list[Outcome], targets: Targets, setbacks: Mapping[Path | None, AuditError]) -> Report:
     trained = {targets.candidates.get(o.candidate) for o in outcomes if o.result and o.result.setup.batch_size.value}
     models: dict[object, ModelReport] = {}
     unused = []
@@ -106,14 +110,14 @@ def assemble(outcomes: list[Outcome], targets: Targets) -> Report:
             model.status != "audited"
             and not model.setup.optimizer.value
             and targets.candidates.get(candidate) in trained
-            and is_unused(outcome, targets)
+            and is_unused(outcome, outcomes, targets)
         ):
             unused.append(replace(model, findings=()))
         else:
             found = tuple((finding.rule, finding.location, finding.severity) for finding in model.findings)
             models.setdefault((model.name, model.location, model.status, model.setup.batch_size.value, found), model)
     answered = {outcome.candidate.file for outcome in outcomes}
-    empty = [_no_model(file) for file in dict.fromkeys(targets.named_files) if file not in answered]
+    empty = [_no_model(file, setbacks.get(file)) for file in dict.fromkeys(targets.named_files) if file not in answered]
     listed = [*models.values(), *targets.unreadable]
     if not listed and not empty:
         raise AuditError("no model was found; name one as file.py:Name")
@@ -128,6 +132,8 @@ def assemble(outcomes: list[Outcome], targets: Targets) -> Report:
     return Report(tuple(sorted(listed, key=order)), tuple(sorted(unused, key=order)))
 
 
-def _no_model(file: Path) -> ModelReport:
+def _no_model(file: Path, setback: AuditError | None) -> ModelReport:
     reason = "no model was found in this file; name a class, factory or variable as file.py:Name"
-    return ModelReport(file.name, Location(str(file), 1), "failed", reason, skipped_rules=RULES)
+    reason += f". It may have stopped short at this line ({setback.message})" if setback else ""
+    failed_at = setback.location if setback else None
+    return ModelReport(file.name, Location(str(file), 1), "failed", reason, failed_at=failed_at, skipped_rules=RULES)

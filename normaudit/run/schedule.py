@@ -72,6 +72,7 @@ class Schedule:
         self.waiting = {candidate: attempts_for(candidate, project) for candidate, project in candidates.items()}
         self.crashed: set[Candidate] = set()
         self.batch_sizes: dict[Candidate, Fact] = {}
+        self.setbacks: dict[Path | None, AuditError] = {}  # the first statement of each script that failed
 
     def run(self) -> list[Outcome]:
         while jobs := self._next_jobs():
@@ -150,6 +151,9 @@ class Schedule:
             project = self.projects[candidate]
             if candidate.file in project.closure(job.script or job.root) or project.configs_naming(candidate.name):
                 self.batch_sizes.setdefault(candidate, batch_size)
+
+    def _on_setback(self, worker: Running, error: AuditError) -> None:
+        self.setbacks[worker.job.script] = error
 
     def _on_stopped(self, worker: Running, error: AuditError, is_usage: bool) -> None:
         if is_usage:
