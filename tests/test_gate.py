@@ -263,9 +263,10 @@ def test_a_table_for_no_model_is_reported(repo):
     assert "perhaps to Net" in finding["message"]
 
 
-def test_fix_goes_by_a_models_table_and_lists_it_once(repo):
+def test_fix_and_profile_go_by_a_models_table_and_see_it_once(repo):
     repo.write("model.py", SMALL_BATCH)
     repo.run("init")
+    assert repo.run("profile", "model.py", "--no-timing").returncode == 0
     assert len(json.loads(repo.run("fix", "--format", "json").stdout)["models"]) == 1
     repo.write("normaudit.toml", "[models.Net]\nbatch-size = 64\n")
     assert not json.loads(repo.run("fix", "--format", "json").stdout)["diff"]

@@ -177,3 +177,24 @@ def test_command_with_every_output(repo):
     assert done.returncode == 0 and document["device"] and document["cost"]["forward_ms"] > 0
     assert document["checks"]["sample_dependence"] > 0.01 > document["against"]["checks"]["sample_dependence"]
     assert "group_norm" in repo.read("p.csv") and "bn-small-batch" in repo.read("p.html")
+
+
+def test_gradients_through_a_view_that_is_filled_in_slices():
+    def forward(self, x):
+        board = torch.zeros_like(x[:, :, 0]).unsqueeze(-1)
+        board[:, :2] = self.left(x[:, :2])
+        board[:, 2:] = self.right(x[:, 2:])
+        return board.softmax(1)
+
+    model = Lambda(forward, left=nn.Linear(8, 1), right=nn.Linear(8, 1))
+    rows = normaudit.profile(model, torch.randn(4, 6, 8), gradients=True).rows
+    assert [row.grad_norm > 0 for row in rows if row.op == "linear"] == [True, True]
+
+
+def test_the_classes_are_those_of_the_output_that_goes_to_the_loss(repo):
+    source = SMALL_BATCH.replace("return self.head", "return x.flatten(1), self.head").replace(
+        "model(x)", "model(x)[1]"
+    )
+    repo.write("model.py", source)
+    done = repo.run("profile", "model.py", "--format", "json", "--no-timing")
+    assert json.loads(done.stdout)["checks"]["ln_classes"] == pytest.approx(math.log(4), 1e-3)

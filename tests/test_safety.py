@@ -69,6 +69,7 @@ MISBEHAVIOUR = {
     "Loops": ("while True: pass", "still running"),
     "Exits": ("os._exit(3)", "exit status 3"),
     "Aborts": ("os.abort()", "SIGABRT"),
+    "Interrupts": ("raise KeyboardInterrupt", "KeyboardInterrupt"),
     "Quits": ("sys.exit('bye')", "SystemExit: bye"),
     "Asks": ("input()", "EOFError"),
     "Hoards": ("[torch.ones(10**8) for _ in iter(int, 1)]", "memory"),

@@ -47,7 +47,7 @@ class Finished(BaseException):
 
 
 class Runtime:
-    errors = (Exception, SystemExit)
+    errors = (Exception, SystemExit, KeyboardInterrupt)  # a real Ctrl-C is the parent's to handle
 
     def __init__(self, overlay: Mapping[str, bytes], watched: Collection[tuple[Path, str]]) -> None:
         self.overlay = overlay

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from normaudit.findings import AuditError, Setup
+from normaudit.findings import AuditError
 from normaudit.load.subject import Subject
 from normaudit.probe import experiments
 from normaudit.probe.cost import measure_cost
@@ -45,7 +45,7 @@ def profile(subject: Subject, example: Example, device: torch.device, extras: Ex
     precision = torch.autocast(device.type, _AUTOCAST[extras.autocast]) if extras.autocast else nullcontext()
     with on_device(subject, device), precision:
         subject.progress(f"{subject.name}: statistics")
-        meter, gradients = Meter(histograms=True), _Gradients(subject.setup)
+        meter, gradients = Meter(histograms=True), _Gradients(subject)
 
         def observe(op: Op, value: Tensor, inputs: object) -> None:
             meter(op, value)
@@ -147,11 +147,14 @@ def _with_exact_counts(model: nn.Module, example: Example, stats: dict[Op, Stats
     return stats | {op: replace(stats[op], nonfinite=int(number)) for op, number in counts.items()}
 
 
-def class_scores(trace: Trace, setup: Setup) -> Tensor | None:
-    """The first output as (rows, classes) logits, if the model is a classifier or may be one."""
+def class_scores(trace: Trace, subject: Subject) -> Tensor | None:
+    """The output that goes to the loss, or else the first, as (rows, classes) logits, if it may be that."""
+    setup = subject.setup
     if not trace.outputs or setup.loss.value not in (None, "cross_entropy", "nll_loss"):
         return None
-    op, scores = trace.outputs[0], outputs_in(trace.result)[0]
+    judged = (index for index, uses in subject.step.uses.items() if any(use.spec.kind is Kind.LOSS for use in uses))
+    index = min(next(judged, 0), len(trace.outputs) - 1)
+    op, scores = trace.outputs[index], outputs_in(trace.result)[index]
     if not scores.is_floating_point() or scores.ndim < 2 or op.units < 2 or (scores.ndim > 3 and not setup.loss.value):
         return None
     scores = scores.movedim(op.channel_dim, -1).flatten(0, -2).float()
@@ -164,23 +167,21 @@ def class_scores(trace: Trace, setup: Setup) -> Tensor | None:
 class _Gradients:
     """Gradients of cross-entropy on random labels for a classifier, or else of a random projection of the output."""
 
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
         self._norms: dict[Op, Tensor] = {}
 
     def watch(self, op: Op, value: Tensor) -> None:
-        if value.requires_grad and is_measured(op):
-            value.register_hook(self._noting(op))
+        # On the node, since `Tensor.register_hook` crashes torch for a view that is written to twice.
+        if is_measured(op) and (node := value.grad_fn):
+            node.register_prehook(partial(self._note, op, value.output_nr))
 
-    def _noting(self, op: Op) -> Callable[[Tensor], None]:
-        def note(gradient: Tensor | None) -> None:
-            if gradient is not None:
-                self._norms[op] = _norm(gradient)
-
-        return note
+    def _note(self, op: Op, position: int, gradients: tuple[Tensor | None, ...]) -> None:
+        if (gradient := gradients[position]) is not None:
+            self._norms[op] = _norm(gradient)
 
     def backward(self, trace: Trace) -> None:
-        scores = class_scores(trace, self.setup)
+        scores = class_scores(trace, self.subject)
         if scores is not None and scores.requires_grad:
             loss: Tensor | None = F.cross_entropy(
                 scores, torch.randint(scores.shape[1], scores.shape[:1], device=scores.device)
@@ -216,7 +217,7 @@ def _checks(subject: Subject, example: Example, trace: Trace) -> dict[str, float
         ),
         "batch_sensitivity": experiments.batch_sensitivity(model, example, _SMALL_BATCH, trace),
     }
-    if (scores := class_scores(trace, subject.setup)) is not None and not subject.is_trained:
+    if (scores := class_scores(trace, subject)) is not None and not subject.is_trained:
         found["initial_loss"] = float(-scores.detach().log_softmax(1).mean())
         found["ln_classes"] = math.log(scores.shape[1])
     return {name: value for name, value in found.items() if value is not None}

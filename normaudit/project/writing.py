@@ -96,7 +96,8 @@ def write_all(originals: Mapping[str, bytes], edited: Mapping[str, bytes]) -> No
                     os.replace(staged[file][0], file)
                 raise
     except OSError as error:
-        raise AuditError(f"nothing was written: {error}") from None
+        names = ", ".join(map(relative_path, edited))
+        raise AuditError(f"cannot replace {names} ({error.strerror or error}), so nothing was written") from None
     finally:
         for name in spares:
             Path(name).unlink(missing_ok=True)

@@ -22,6 +22,11 @@ def profile_target(
         raise AuditError(str(model.reason), model.failed_at)
     task = partial(tasks.profile, extras=extras, eval_mode=eval_mode)
     outcomes = Schedule(targets.candidates, config.options_for, task, limits, progress, all_threads=True).run()
+    # A model with settings of its own is run apart from its script, which then reports it a second time.
+    for script in {o.job.script for o in outcomes if config.tables(o.candidate)}:
+        again = (o for o in outcomes if o.job.script == script and not config.tables(o.candidate))
+        if repeat := next((o for o in again if not o.candidate.name), None):
+            outcomes.remove(repeat)
     if len(outcomes) != 1:
         found = f"has several models ({', '.join(sorted(o.name for o in outcomes))})" if outcomes else "has no model"
         raise AuditError(f"{text} {found}; name one as file.py:Name")

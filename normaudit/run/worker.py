@@ -19,6 +19,7 @@ import torch
 from normaudit.findings import AuditError
 from normaudit.load import guard
 from normaudit.load.rehearsal import Rehearsal
+from normaudit.load.runtime import Runtime
 from normaudit.load.subject import Subject
 from normaudit.project.candidates import Candidate
 from normaudit.project.index import Project
@@ -39,7 +40,7 @@ class _Reporter:
         subject.progress = lambda text: self.pipe.send(("progress", text))
         try:
             result = self.task(subject.with_options())
-        except (Exception, SystemExit) as error:
+        except Runtime.errors as error:
             if os.environ.get("NORMAUDIT_DEBUG"):
                 traceback.print_exc()
             self.pipe.send(("failed", candidate, subject.name, frames.describe(error)))
