@@ -106,7 +106,8 @@ def test_a_spectrogram_is_cropped_along_time_whichever_axis_that_is():
 
 def test_the_api_refuses_what_it_cannot_see_into():
     model, images = convnet(), torch.randn(2, 3, 8, 8)
-    with pytest.raises(normaudit.AuditError, match="TorchScript"):
-        normaudit.scan(torch.jit.trace(model, images), images, batch_size=2)
     with pytest.raises(normaudit.AuditError, match="as_tensor"):
         normaudit.scan(model, images.numpy())
+    if hasattr(torch.jit, "trace"):  # the newest torch has dropped it
+        with pytest.raises(normaudit.AuditError, match="TorchScript"):
+            normaudit.scan(torch.jit.trace(model, images), images, batch_size=2)

@@ -94,7 +94,13 @@ class SourceFile:
             calls = [call for call in calls if (call.end_lineno, call.end_col_offset) == site.end]
         else:
             calls = [call for call in calls if line in (call.lineno, call.func.end_lineno)]
+            in_turn = sorted(calls, key=lambda call: self.span(call)[1])  # a call runs when its bracket closes
             calls = calls if len(calls) == 1 else list(filter(looks_right, calls))
+            nested = any(
+                isinstance(n, ast.Lambda | ast.comprehension) for c in calls for n in ast.walk(self.statement_of(c))
+            )
+            if len(calls) > 1 and not nested:
+                calls = [call for call in in_turn[site.ordinal : site.ordinal + 1] if call in calls]
         if len(calls) != 1:
             raise Unsafe(f"the call at {site.location} cannot be told from the others on its line")
         return calls[0]

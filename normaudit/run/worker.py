@@ -77,12 +77,15 @@ def work(job: Job, project: Project | None, task: Task, pipe: Connection, scratc
             traceback.print_exc()
         pipe.send(("stopped", frames.describe(error), error is rehearsal.flags.error))
     loaded = (vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__"))
-    read = [
-        file
-        for file in (*list(files), *loaded)
-        if isinstance(file, str) and not file.startswith((scratch, "/proc", "/sys", "/dev"))
-    ]
-    pipe.send(("done", read, [path for path in list(probed) if not path.startswith(scratch)], list(variables)))
+    # Older versions of torch generate a module in a new folder each time they start.
+    generated = getattr(
+        sys.modules.get("torch.distributed.nn.jit.instantiator"), "INSTANTIATED_TEMPLATE_DIR_PATH", scratch
+    )
+    passing = (scratch, generated, "/proc", "/sys", "/dev")
+    read = [file for file in (*list(files), *loaded) if isinstance(file, str) and not file.startswith(passing)]
+    pipe.send(
+        ("done", read, [path for path in list(probed) if not path.startswith((scratch, generated))], list(variables))
+    )
     os._exit(0)
 
 
