@@ -1,7 +1,10 @@
 """Seeded properties over random architectures."""
 
+import json
+import random
 from collections import OrderedDict
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -76,3 +79,37 @@ def test_a_fix_verifies_or_is_declined_and_settles(architecture, to):
         assert not normaudit.fix(first.model, x, to=to, batch_size=4, device="cpu", timing=False).changes
     else:
         assert same_state(first.model.train(), state_of(model))
+
+
+def source_of(chance):
+    """A model file, with each activation written as a layer, a function or a method."""
+    layers, calls, inputs = [], [], 6
+    for number in range(chance.randint(1, 6)):
+        width, activation = chance.choice([2, 6, 16, 32]), chance.choice(["relu", "tanh", "sigmoid"])
+        layers.append(f"self.conv{number} = nn.Conv2d({inputs}, {width}, 3, padding=1)")
+        if (std := chance.choice([None, None, 0.0, 0.01, 1.0])) is not None:
+            layers.append(f"nn.init.normal_(self.conv{number}.weight, std={std})")
+        value = f"self.conv{number}(x)"
+        if chance.random() < 0.4:
+            layers.append(f"self.norm{number} = nn.BatchNorm2d({width})")
+            value = f"self.norm{number}({value})"
+        layers.append(f"self.act{number} = nn.{ACTIVATIONS[activation].__name__}()")
+        value = chance.choice([f"self.act{number}({value})", f"torch.{activation}({value})", f"{value}.{activation}()"])
+        calls.append(f"x = {'x + ' * (inputs == width)}{value}")
+        inputs = width
+    start, forward = ("".join(f"        {line}\n" for line in lines) for lines in (layers, [*calls, "return x"]))
+    head = "class Net(nn.Module):\n    def __init__(self):\n        super().__init__()\n"
+    return f"{head}{start}\n    def forward(self, x):\n{forward}"
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_source_fix_verifies_or_is_declined_and_settles(repo, seed):
+    repo.write("model.py", source_of(random.Random(seed)))
+    repo.write("normaudit.toml", 'batch-size = 4\ninputs = ["6x8x8"]\n')
+
+    def fix():
+        (model,) = json.loads(repo.run("fix", "--write", "--format", "json", "--device", "cpu").stdout)["models"]
+        assert model["verified"] or model["declined"]
+        return repo.read("model.py")
+
+    assert fix() == fix()
