@@ -70,7 +70,7 @@ class Options:
     device: str = "auto"
     script_args: tuple[str, ...] = ()
     full: bool = False
-    check_script: bool = False  # the settings were read from the script, and should still agree with it
+    check_script: bool = False
     thresholds: Thresholds = Thresholds()
     sources: Mapping[str, str] = field(default_factory=dict)
 
@@ -79,6 +79,10 @@ class Options:
             value = getattr(self, name)
             if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
                 raise AuditError(f"{name} must be a whole number, 1 or more, not {value!r}")
+
+    def follows_script(self, name: str) -> bool:
+        """Whether a setting only records what the script gave, and counts only where the script no longer says."""
+        return self.check_script and name in self.sources
 
     def source(self, name: str) -> str:
         """The flag or file that set an option."""

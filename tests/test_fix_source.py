@@ -231,6 +231,9 @@ optimizer.step()
             "    def forward",
             "    def act(self, x):\n        return self(x).multinomial(1)\n\n    def forward",
         ),
+        ("train.py", "optimizer.step()", "optimizer.step()\ntorch.save(net, 'whole.pt')"),
+        ("serve.py", "", "from train import net as clf\nprint(clf(torch.zeros(1, 8)))\n"),
+        ("serve.py", "", "f = torch.jit.load('scripted.pt')\nprint(f(torch.zeros(1, 8)))\n"),
         ("serve.py", "", "from model import Net\nm = Net().eval()\ndef is_spam(x):\n    return m(x)[:, 1] > 0.5\n"),
     ],
 )
@@ -244,7 +247,9 @@ def test_a_softmax_stays_while_other_code_reads_its_probabilities(repo, file, ol
 
 def test_a_softmax_goes_when_only_its_order_is_read(repo):
     repo.write("model.py", SQUASHED)
-    repo.write("train.py", SQUASHED_TRAINING + "print(net(torch.randn(2, 8)).detach().argmax(1))\n")
+    training = SQUASHED_TRAINING.replace("loss = F.cross_entropy", "ce = nn.CrossEntropyLoss()\nloss = ce")
+    ending = "print(net(torch.randn(2, 8)).detach().argmax(1))\ntorch.save(net.state_dict(), 'weights.pt')\n"
+    repo.write("train.py", training + ending)
     fix(repo, "model.py")
     assert "softmax" not in repo.read("model.py")
 
@@ -269,3 +274,13 @@ def test_an_init_by_class_name_reaches_each_kind_of_new_norm(repo):
     )
     fix(repo, "model.py", "--batch-size", "2")
     assert all(f'.find("{name}") != -1' in repo.read("model.py") for name in ("GroupNorm", "LayerNorm"))
+
+
+def test_a_class_trained_at_two_sizes_is_fixed_and_other_users_of_batch_norm_are_named(repo):
+    repo.write("model.py", NET + FIT)
+    repo.write("train.py", "from model import *\nfit(Net(), 32)\n")
+    repo.write("train_small.py", "from model import *\nfit(Net(), 2)\n")
+    scales = "def scales(net):\n    return [m.weight for m in net.modules() if isinstance(m, nn.BatchNorm2d)]\n"
+    repo.write("prune.py", "import model\n" + scales)
+    notes = [note for model in fix(repo, ".")["models"] for note in model["notes"]]
+    assert "BatchNorm2d" not in repo.read("model.py") and any("prune.py:6" in note for note in notes)

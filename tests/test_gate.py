@@ -239,7 +239,7 @@ def test_a_pin_from_init_does_not_hide_a_change_to_the_script(repo):
     repo.write("model.py", SMALL_BATCH)
     scan = repo.scan()
     assert (scan.status, scan.alarms()) == (1, {"stale-setting", "bn-small-batch"})
-    assert repo.scan("--batch-size", "32").status == 0
+    assert scan.setup("Net", "batch_size") == 2 and repo.scan("--batch-size", "32").status == 0
     repo.write("normaudit.toml", repo.read("normaudit.toml").replace("check-script = true", ""))
     assert repo.scan().status == 0
 

@@ -239,7 +239,13 @@ def test_a_notebook_with_magics_as_people_write_them(repo):
 
 @pytest.mark.parametrize(
     "then, pretrained",
-    [("torch.save(net.state_dict(), PATH)", None), ("torch.save(net.state_dict(), 'tuned.pt')", True)],
+    [
+        ("torch.save(net.state_dict(), PATH)", None),
+        ("torch.save(net.state_dict(), 'tuned.pt')", True),
+        ("PATH = f'tuned_{1}.pt'\ntorch.save(net.state_dict(), PATH)", True),
+        ("torch.save(net.state_dict(), os.path.join('.', 'la{}.pt'.format('st')))", None),
+        ("torch.save(net.state_dict(), 'part')\nos.replace('part', PATH)", None),
+    ],
 )
 def test_a_leftover_of_the_scripts_own_run_is_not_pretrained(project, then, pretrained):
     script = f"""

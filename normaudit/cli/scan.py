@@ -132,7 +132,10 @@ def _pinned(model: ModelReport, report: Report, session: Session) -> dict[str, A
     setups = [other.setup for other in report.models if (other.name, other.location) == (model.name, model.location)]
     seen = {
         "batch-size": {setup.samples_per_pass for setup in setups},
-        "devices": {setup.devices.value for setup in setups},
+        "devices": {
+            setup.devices.value if setup.parallel.value or session.config.flags.get("devices") else None
+            for setup in setups
+        },
         "contrastive": {setup.contrastive.value for setup in setups},
     }
     agreed = {key: values.pop() for key, values in seen.items() if len(values) == 1}

@@ -154,9 +154,7 @@ class Evidence:
             ),
             None,
         )
-        unseen = (
-            "no training step was reached, so it was not checked" if optimizer.value and not step.observed else None
-        )
+        unseen = None if step.observed else "no training step was reached, so it was not checked"
         return Setup(
             batch_size=batch_size,
             views=views,

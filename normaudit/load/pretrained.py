@@ -82,7 +82,7 @@ class Checkpoints:
             if not os.path.isfile(os.fspath(file)) and self.runtime.is_expected(FileNotFoundError()):
                 raise FileNotFoundError(file)  # the script resumes if it can, and starts afresh if not
             place = frames.user_location(sys._getframe(1))
-            if place and not self.runtime.model_depth and resumes_training(place):
+            if place and not self.runtime.model_depth and resumes_training(place, os.fspath(file)):
                 return Unsaved()
             if not os.path.isfile(os.fspath(file)) or os.path.getsize(os.fspath(file)) > _MAX_LOADED_BYTES:
                 return self.withhold()

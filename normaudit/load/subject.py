@@ -60,16 +60,14 @@ class Subject:
             "contrastive": options.contrastive or None,
         }
         found = {"batch_size": self.setup.samples_per_pass, "devices": self.setup.devices.value}
-        checked = {name: value for name, value in found.items() if options.check_script and name in options.sources}
+        checked = {name: value for name, value in found.items() if value and options.follows_script(name)}
         facts = {
-            name: Fact(value, options.source(name))
-            for name, value in given.items()
-            if value is not None and value != checked.get(name)
+            name: Fact(value, options.source(name)) for name, value in given.items() if value and name not in checked
         }
         outdated = {
             name: (value, getattr(self.setup, name).source)
             for name, value in checked.items()
-            if value and name in facts
+            if value != given[name] and (not options.script_args or "script_args" in options.sources)
         }
         if "batch_size" in facts:
             facts["views"] = Fact()

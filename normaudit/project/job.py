@@ -49,7 +49,8 @@ def plan_job(
     project: Project, script: Path | None, wanted: tuple[Candidate, ...], options: Options, steer: bool
 ) -> Job:
     """`steer` picks the script's flags and config file to suit the first wanted model."""
-    devices = Fact(options.devices, options.source("devices")) if options.devices else Fact()
+    is_set = options.devices and not options.follows_script("devices")
+    devices = Fact(options.devices, options.source("devices")) if is_set else Fact()
     if script is None:
         return Job(project.root, None, wanted, options, Path.cwd(), devices=devices)
     commands = project.launch_commands(script)

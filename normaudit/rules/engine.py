@@ -108,8 +108,8 @@ def _outdated_settings(subject: Subject) -> Iterator[Finding]:
         yield Finding(
             STALE_SETTING,
             "warning",
-            f"{subject.options.source(name)} pins {pin}, but the script now gives {value}",
-            "update the setting, or remove check-script from its table if the difference is meant",
+            f"{subject.options.source(name)} pins {pin}, but the script now gives {value}, which was used",
+            "update the setting, or remove check-script from its table to override the script",
             source if isinstance(source, Location) else subject.location,
             model=subject.name,
         )

@@ -11,10 +11,10 @@ from pathlib import Path
 from normaudit.findings import AuditError, ModelReport
 from normaudit.project.config import Config
 from normaudit.project.gate import is_wanted
-from normaudit.project.readers import probability_reader
+from normaudit.project.readers import batch_norm_users, probability_reader
 from normaudit.project.sharing import models_using
 from normaudit.results import FixResult
-from normaudit.rewrite.changes import Plan, Unsafe
+from normaudit.rewrite.changes import Convert, Plan, SwapNorm, Unsafe
 from normaudit.rewrite.planner import Request
 from normaudit.rewrite.source import write_plan
 from normaudit.rewrite.source_norms import STYLES, Style
@@ -139,6 +139,11 @@ class SourceFixer:
             try:
                 written = write_plan(ModelSource(workspace, planned.parts, planned.files, others, reader), plan, style)
                 workspace.edited()
+                removes_batch_norm = any(
+                    isinstance(c, Convert) or (isinstance(c, SwapNorm) and c.to != "frozen") for c in written.changes
+                )
+                if removes_batch_norm and (lines := batch_norm_users(finder.project, home, planned.files)):
+                    written.notes.append(f"Update this code, which expects BatchNorm: {', '.join(map(str, lines))}.")
             except Unsafe as reason:
                 workspace.restore(state)
                 written = Plan(declined=plan.declined)
@@ -146,8 +151,15 @@ class SourceFixer:
             plans.append(written)
         return workspace, plans
 
+    def _shared_between_set_ups(self, plans: list[Plan]) -> list[Plan]:
+        """A class that two scripts train changes for both, though only one may need it."""
+        models = [(outcome.name, outcome.result.before.snapshot.report.location) for outcome in self.planned]
+        changes = {model: plan.changes for model, plan in zip(models, plans) if plan.changes}
+        return [replace(plan, changes=plan.changes or changes.get(model, [])) for model, plan in zip(models, plans)]
+
     def _verify(self, plans: list[Plan], edited: dict[str, bytes]) -> tuple[FixResult, ...]:
         """Every model whose source is touched is rebuilt, also one that was meant to stay the same."""
+        plans = self._shared_between_set_ups(plans)
         touched = [outcome for outcome in self.planned if edited.keys() & set(map(str, outcome.result.files))]
         changed = {outcome.name for outcome, plan in zip(self.planned, plans) if plan.changes}
         schedule = self._schedule(partial(tasks.measure_edited, measures=self.measures, changed=changed))

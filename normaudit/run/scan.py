@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from normaudit.catalogue import RULES
+from normaudit.catalogue import RULES, STALE_SETTING
 from normaudit.findings import AuditError, Location, ModelReport, Report
 from normaudit.project.config import Config
 from normaudit.project.gate import unmatched_tables
@@ -93,7 +93,7 @@ def without_repeats(
 
 def _is_same_run(one: ModelReport, other: ModelReport) -> bool:
     def traits(report: ModelReport) -> tuple[object, ...]:
-        found = [(finding.rule, finding.location, finding.modules) for finding in report.findings]
+        found = [(f.rule, f.location, f.modules) for f in report.findings if f.rule != STALE_SETTING]
         return report.definition or report.location, report.setup.samples_per_pass, found
 
     return traits(one) == traits(other)
