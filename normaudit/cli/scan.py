@@ -129,17 +129,14 @@ def init(session: Session, targets: Targets = None) -> int:
 
 def _pinned(model: ModelReport, report: Report, session: Session) -> dict[str, Any]:
     """What two scripts set differently for one class is left for each scan to find."""
+    flags = session.config.flags
     setups = [other.setup for other in report.models if (other.name, other.location) == (model.name, model.location)]
     seen = {
         "batch-size": {setup.samples_per_pass for setup in setups},
-        "devices": {
-            setup.devices.value if setup.parallel.value or session.config.flags.get("devices") else None
-            for setup in setups
-        },
+        "devices": {setup.devices.value if setup.parallel.value or flags.get("devices") else None for setup in setups},
         "contrastive": {setup.contrastive.value for setup in setups},
     }
     agreed = {key: values.pop() for key, values in seen.items() if len(values) == 1}
-    flags = session.config.flags
     table = agreed | {
         "check-script": any(agreed.values()) and not (flags.get("batch_size") or flags.get("devices")),
         "args": {name: value for name, value in flags.get("args", {}).items() if value is not None},

@@ -127,10 +127,13 @@ class Rehearsal:
         return next((c for c in self.pending if model in self.construction.instances.get(c, ())), None)
 
     def _is_wanted(self, module: nn.Module) -> bool:
-        called = any(seen.module is module for seen in self.calls.seen)
+        if self._candidate_of(module) is not None:
+            return True
+        if not any(seen.module is module for seen in self.calls.seen):
+            return False
         holders = (model for c in self.pending for model in self.construction.instances.get(c, ()))
-        is_entry = called and any(not has_forward(model) and module in model.children() for model in holders)
-        return self._candidate_of(module) is not None or is_entry or (called and self._catcher(module) is not None)
+        is_entry = any(not has_forward(model) and module in model.children() for model in holders)
+        return is_entry or self._catcher(module) is not None
 
     def _catcher(self, module: nn.Module) -> Candidate | None:
         """A script stands for every model that it trains, and any other file for those whose class it defines."""

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import ast
-import difflib
 import io
 import re
 import tokenize
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from normaudit.catalogue import NOTICES, RULES, STALE_SETTING, STALE_SUPPRESSION, UNKNOWN_BATCH_SIZE, unknown_name
+from normaudit.catalogue import NOTICES, RULES, STALE_SUPPRESSION, UNKNOWN_BATCH_SIZE, unknown_name
 from normaudit.findings import AuditError, Finding, Location, Report, Severity
-from normaudit.project.config import Config
 from normaudit.project.files import parse, read_source
-from normaudit.project.index import Project
 
 _COMMENT = re.compile(r"#\s*normaudit\s*:\s*ignore\b\s*(?:\[([^\]]*)\])?")
 
@@ -88,27 +85,6 @@ def _own_lines(node: ast.stmt) -> range:
 def is_wanted(select: Collection[str], ignore: Collection[str], finding: Finding) -> bool:
     comments = suppressions_in(Path(finding.location.file)) if finding.location else []
     return is_selected(select, ignore, finding.rule) and not any(comment.covers(finding) for comment in comments)
-
-
-def unmatched_tables(config: Config, projects: Iterable[Project], targets: Collection[str]) -> Iterator[Finding]:
-    """A table for a name that no file has, as after a typing mistake or a renaming, would silently do nothing."""
-    outlines = [
-        outline for project in projects if config.folder.is_relative_to(project.root) for outline in project.readable
-    ]
-    for where, name in config.models:
-        files = [outline for outline in outlines if where in ("", str(outline.path))]
-        if name and name not in targets and files and not any(name in outline.words for outline in files):
-            path = config.folder / config.source
-            lines = enumerate(path.read_text("utf-8-sig").splitlines(), 1)
-            known = [found for outline in files for found in re.findall(r"^(?:class|def) +(\w+)", outline.text, re.M)]
-            nearest = "".join(f", perhaps to {match}" for match in difflib.get_close_matches(name, known, 1))
-            yield Finding(
-                STALE_SETTING,
-                "warning",
-                f"no model is called {name}, so these settings are not used",
-                f"correct the name{nearest}, or remove the table",
-                Location(str(path), next((number for number, text in lines if name in text), 1)),
-            )
 
 
 def with_suppressions(report: Report, scanned: Iterable[Path]) -> Report:

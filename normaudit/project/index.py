@@ -91,7 +91,7 @@ class Project:
     def _definers(self) -> dict[str, list[Path]]:
         files = defaultdict(list)
         for outline in self.readable:
-            for name in re.findall(r"\n(?:class|def) +(\w+)", "\n" + outline.text):
+            for name in outline.defined_names:
                 files[name].append(outline.path)
         return files
 
@@ -121,6 +121,10 @@ class Project:
                 stack += fresh
             self._closures[path] = reached
         return self._closures[path]
+
+    def importers(self, file: Path) -> list[Path]:
+        """The file itself, and those that import it, directly or not."""
+        return [outline.path for outline in self.readable if file in self.closure(outline.path)]
 
     def is_training_script(self, path: Path) -> bool:
         try:

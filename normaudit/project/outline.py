@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +27,17 @@ def last_name(node: ast.AST) -> str:
 
 def is_main_guard(node: ast.AST) -> bool:
     return isinstance(node, ast.If) and isinstance(node.test, ast.Compare) and last_name(node.test.left) == "__name__"
+
+
+def parents_in(tree: ast.AST) -> dict[ast.AST, ast.AST]:
+    return {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+
+
+def ancestors(node: ast.AST, parents: Mapping[ast.AST, ast.AST]) -> Iterator[ast.AST]:
+    """Innermost first."""
+    while node in parents:
+        node = parents[node]
+        yield node
 
 
 def statements(body: list[ast.stmt], into_main: bool = False) -> Iterator[ast.stmt]:
@@ -89,6 +100,11 @@ class Outline:
     @cached_property
     def loads_by_name(self) -> bool:
         return not self.words.isdisjoint(("import_module", "__import__", "instantiate", "LightningCLI"))
+
+    @cached_property
+    def defined_names(self) -> list[str]:
+        """Of the top-level classes and functions, without parsing."""
+        return re.findall(r"\n(?:class|def) +(\w+)", "\n" + self.text)
 
     @cached_property
     def definitions(self) -> dict[str, ast.ClassDef | Function]:

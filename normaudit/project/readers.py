@@ -11,7 +11,7 @@ from pathlib import Path
 
 from normaudit.findings import AuditError, Location
 from normaudit.project.index import Project
-from normaudit.project.outline import Function, Outline, last_name
+from normaudit.project.outline import Function, Outline, ancestors, last_name, parents_in
 
 ORDER_ONLY = frozenset("argmax argmin argsort".split())
 VALUES_AND_ORDER = frozenset("max min topk sort".split())
@@ -34,7 +34,7 @@ def probability_reader(project: Project, home: Path, makers: Collection[str]) ->
 
     `makers` names the classes and functions that give the model, which is built in `home`. Doubt counts as a reader.
     """
-    users = _importers(project, home)
+    users = set(project.importers(home))
     unrelated = (o.path for o in project.readable if not any(map(project.is_training_script, project.closure(o.path))))
     users |= {path for path in unrelated if _GETS_ANY_MODEL.search(_raw_text(path))}
     for path in sorted(set().union(*map(project.closure, users))):
@@ -51,14 +51,10 @@ def batch_norm_users(project: Project, home: Path, executed: Collection[Path]) -
     """The lines that look for BatchNorm, in the files that use the model and that training does not run."""
     return [
         Location(str(path), number)
-        for path in sorted(_importers(project, home) - set(executed))
+        for path in sorted(set(project.importers(home)) - set(executed))
         for number, line in enumerate(project.outline(path).lines, 1)
         if _NEEDS_BATCH_NORM.search(line.partition("#")[0])
     ]
-
-
-def _importers(project: Project, home: Path) -> set[Path]:
-    return {outline.path for outline in project.readable if home in project.closure(outline.path)}
 
 
 def _raw_text(path: Path) -> str:
@@ -69,7 +65,7 @@ def _raw_text(path: Path) -> str:
 class _Flow:
     def __init__(self, project: Project, outline: Outline, makers: Collection[str]) -> None:
         self.project, self.outline, self.makers = project, outline, makers
-        self.parents = {child: node for node in ast.walk(outline.tree) for child in ast.iter_child_nodes(node)}
+        self.parents = parents_in(outline.tree)
         self.followed: set[tuple[ast.AST, str]] = set()
         self.made_by: dict[str, set[str]] = defaultdict(set)  # the calls in the values that each variable is given
         for node in self.parents:
@@ -83,7 +79,9 @@ class _Flow:
             callee = (
                 call.func.value if isinstance(call.func, ast.Attribute) and call.func.attr == "forward" else call.func
             )
-            if any(isinstance(node, ast.ClassDef) and node.name in self.makers for node in self._around(call)):
+            if any(
+                isinstance(node, ast.ClassDef) and node.name in self.makers for node in ancestors(call, self.parents)
+            ):
                 yield from self._follow(call) if last_name(callee) == "self" else ()
             elif self._may_be_the_model(callee):
                 yield from self._follow(call)
@@ -120,15 +118,10 @@ class _Flow:
         is_torchs = name in self.made_by or "entropy" in name
         return bool(losses) and not _TAKES_PROBABILITIES.search(" ".join(losses) if is_torchs else self.outline.code)
 
-    def _around(self, node: ast.AST) -> Iterator[ast.AST]:
-        while node in self.parents:
-            node = self.parents[node]
-            yield node
-
     def _follow(self, value: ast.expr) -> Iterator[int]:
         parent = self.parents[value]
         if isinstance(parent, ast.Assign) and len(parent.targets) == 1 and isinstance(parent.targets[0], ast.Name):
-            scope = next(node for node in self._around(value) if isinstance(node, Function | ast.Module))
+            scope = next(node for node in ancestors(value, self.parents) if isinstance(node, Function | ast.Module))
             yield from self._follow_name(scope, parent.targets[0].id)
         elif isinstance(parent, ast.Subscript) and parent.value is value:
             yield from self._follow(parent)

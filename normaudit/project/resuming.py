@@ -8,7 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from normaudit.findings import Location
-from normaudit.project.outline import Function, Outline, is_main_guard, last_name
+from normaudit.project.outline import Function, Outline, ancestors, is_main_guard, last_name, parents_in
 
 _WRITES_SECOND_ARGUMENT = ("save", "replace", "rename", "move", "copy", "copyfile")
 
@@ -19,8 +19,10 @@ def resumes_training(load: Location, file: str) -> bool:
     calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
     here = (call for call in calls if call.lineno <= load.line <= (call.end_lineno or 0))
     read = next((call for call in here if last_name(call) == "load" and call.args), None)
-    holders = [node for node in ast.walk(tree) if read and read in ast.walk(node)]
-    if read is None or not _is_optional(holders):
+    if read is None:
+        return False
+    holders = list(ancestors(read, parents_in(tree)))
+    if not _is_optional(holders):
         return False
     saved = [call.args[1] for call in calls if last_name(call) in _WRITES_SECOND_ARGUMENT and len(call.args) > 1]
     patterns = [pattern for path in saved if (pattern := _name_pattern(path, tree))]
@@ -30,7 +32,7 @@ def resumes_training(load: Location, file: str) -> bool:
     if not isinstance(read.args[0], ast.Name) and ast.unparse(read.args[0]) in map(ast.unparse, saved):
         return True
     blocks = [getattr(node, part, None) for node in holders for part in ("body", "orelse")]
-    block = next(b for b in reversed(blocks) if isinstance(b, list) and any(node in holders for node in b))
+    block = next(b for b in blocks if isinstance(b, list) and any(node in holders for node in b))
     siblings = (ast.unparse(node) for node in block if isinstance(node, ast.Expr))
     return any(re.search(r"opt\w*\.load_state_dict\(", text, re.IGNORECASE) for text in siblings)
 

@@ -17,9 +17,7 @@ def models_using(
     `parts` names the classes and functions that go into those models.
     """
     project = finder.project
-    importers = [
-        o.path for o in project.readable if file in project.closure(o.path) and not project.is_test_file(o.path)
-    ]
+    importers = [path for path in project.importers(file) if not project.is_test_file(path)]
     reached, waiting, others = {(file, definition)}, [(file, definition)], []
     while waiting and definition:
         home, name = waiting.pop()

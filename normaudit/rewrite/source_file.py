@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from normaudit.project.outline import Function, last_name, statements
+from normaudit.project.outline import Function, ancestors, last_name, parents_in, statements
 from normaudit.rewrite.changes import Unsafe
 from normaudit.trace.origins import Site
 
@@ -34,7 +34,7 @@ class SourceFile:
 
     @cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:
-        return {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+        return parents_in(self.tree)
 
     @cached_property
     def _line_starts(self) -> list[int]:
@@ -74,7 +74,7 @@ class SourceFile:
         return text
 
     def ancestors(self, node: ast.AST) -> list[ast.AST]:
-        return [self.parents[node], *self.ancestors(self.parents[node])] if node in self.parents else []
+        return list(ancestors(node, self.parents))
 
     def statement_of(self, node: ast.AST) -> ast.stmt:
         return next(other for other in (node, *self.ancestors(node)) if isinstance(other, ast.stmt))
@@ -96,14 +96,15 @@ class SourceFile:
             calls = [call for call in calls if line in (call.lineno, call.func.end_lineno)]
             in_turn = sorted(calls, key=lambda call: self.span(call)[1])  # a call runs when its bracket closes
             calls = calls if len(calls) == 1 else list(filter(looks_right, calls))
-            nested = any(
-                isinstance(n, ast.Lambda | ast.comprehension) for c in calls for n in ast.walk(self.statement_of(c))
-            )
-            if len(calls) > 1 and not nested:
+            if len(calls) > 1 and not any(map(self._shares_statement_with_a_scope, calls)):
                 calls = [call for call in in_turn[site.ordinal : site.ordinal + 1] if call in calls]
         if len(calls) != 1:
             raise Unsafe(f"the call at {site.location} cannot be told from the others on its line")
         return calls[0]
+
+    def _shares_statement_with_a_scope(self, call: ast.Call) -> bool:
+        """A lambda or comprehension is compiled apart, which upsets the count of a line's calls."""
+        return any(isinstance(node, ast.Lambda | ast.comprehension) for node in ast.walk(self.statement_of(call)))
 
     def splice(self, span: tuple[int, int], text: str) -> None:
         if self.edits.setdefault(span, text) != text:

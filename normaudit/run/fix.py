@@ -50,6 +50,22 @@ def _reasons(plan: Plan) -> set[str | None]:
     return {change.finding.rule if change.finding else None for change in chief}
 
 
+def _removes_batch_norm(plan: Plan) -> bool:
+    return any(isinstance(c, Convert) or (isinstance(c, SwapNorm) and c.to != "frozen") for c in plan.changes)
+
+
+def _home(outcome: Outcome) -> Path:
+    defined_at = outcome.result.parts[""].defined_at
+    return Path(defined_at.file) if defined_at else outcome.candidate.file
+
+
+def _makers(outcome: Outcome) -> set[str]:
+    """The names whose call gives the model: its own, its class's, and that of the function that builds it."""
+    root = outcome.result.parts[""]
+    builders = [site.function for site in root.origin.sites[:1]] if root.origin else []
+    return {outcome.name, root.kind, *builders} - {"main"}
+
+
 class SourceFixer:
     def __init__(
         self, texts: Sequence[str], config: Config, limits: Limits, progress: Progress, measures: Measures
@@ -126,23 +142,14 @@ class SourceFixer:
             own = {part.kind for part in planned.parts.values()}
             own |= {site.function for part in planned.parts.values() if part.origin for site in part.origin.sites}
             alike = {o.name for o in self.planned if _reasons(o.result.plan) & _reasons(planned.plan)}
-            finder, root = self.targets.finder(outcome.job.root), planned.parts[""]
+            finder, home = self.targets.finder(outcome.job.root), _home(outcome)
             others = partial(models_using, finder, alike, own)
-            makers = {
-                outcome.name,
-                root.kind,
-                *(site.function for site in (root.origin.sites[:1] if root.origin else ())),
-            }
-            home = Path(root.defined_at.file) if root.defined_at else outcome.candidate.file
-            reader = partial(probability_reader, finder.project, home, makers - {"main"})
+            reader = partial(probability_reader, finder.project, home, _makers(outcome))
             state = workspace.state()
             try:
                 written = write_plan(ModelSource(workspace, planned.parts, planned.files, others, reader), plan, style)
                 workspace.edited()
-                removes_batch_norm = any(
-                    isinstance(c, Convert) or (isinstance(c, SwapNorm) and c.to != "frozen") for c in written.changes
-                )
-                if removes_batch_norm and (lines := batch_norm_users(finder.project, home, planned.files)):
+                if _removes_batch_norm(written) and (lines := batch_norm_users(finder.project, home, planned.files)):
                     written.notes.append(f"Update this code, which expects BatchNorm: {', '.join(map(str, lines))}.")
             except Unsafe as reason:
                 workspace.restore(state)

@@ -12,7 +12,7 @@ from typing import Any
 from normaudit.catalogue import RULES, STALE_SETTING
 from normaudit.findings import AuditError, Location, ModelReport, Report
 from normaudit.project.config import Config
-from normaudit.project.gate import unmatched_tables
+from normaudit.project.tables import unmatched_tables
 from normaudit.run.cache import Cache
 from normaudit.run.pool import Limits
 from normaudit.run.schedule import Outcome, Progress, Schedule
@@ -82,8 +82,8 @@ def without_repeats(
     reports = [(outcome, report_of(outcome.result)) for outcome in outcomes if outcome.result]
     covered = {report.definition for o, report in reports if not is_incidental(o, report)}
     repeats = {id(o) for o, report in reports if is_incidental(o, report) and report.definition in covered}
+    plain = [(o, report) for o, report in reports if not config.tables(o.candidate)]
     for outcome, report in (pair for pair in reports if config.tables(pair[0].candidate)):
-        plain = [(o, other) for o, other in reports if not config.tables(o.candidate)]
         if config.pins(outcome.candidate):
             repeats |= {id(o) for o, other in plain if (other.name, other.location) == (report.name, report.location)}
         again = (o for o, other in plain if o.job.script == outcome.job.script and _is_same_run(report, other))

@@ -68,8 +68,8 @@ def work(job: Job, project: Project | None, task: Task, pipe: Connection, scratc
     try:
         rehearsal.run()
         pipe.send(("batch_size", rehearsal.batch_size()))
-        for error in sorted(rehearsal.runtime.skipped, key=lambda error: "No module named" in error.message)[:1]:
-            pipe.send(("setback", error))
+        if skipped := rehearsal.runtime.skipped:
+            pipe.send(("setback", min(skipped, key=lambda error: "No module named" in error.message)))
         if os.environ.get("NORMAUDIT_DEBUG"):
             print(job.script, *rehearsal.runtime.skipped, sep="\n  passed over ", file=sys.stderr, flush=True)
     except BaseException as error:
