@@ -233,6 +233,7 @@ optimizer.step()
         ),
         ("train.py", "optimizer.step()", "optimizer.step()\ntorch.save(net, 'whole.pt')"),
         ("serve.py", "", "from train import net as clf\nprint(clf(torch.zeros(1, 8)))\n"),
+        ("serve.py", "", "import model\ndef is_real(critic, x):\n    return critic(x) > 0.5\n"),
         ("serve.py", "", "f = torch.jit.load('scripted.pt')\nprint(f(torch.zeros(1, 8)))\n"),
         ("serve.py", "", "from model import Net\nm = Net().eval()\ndef is_spam(x):\n    return m(x)[:, 1] > 0.5\n"),
     ],

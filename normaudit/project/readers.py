@@ -20,7 +20,7 @@ _SAME_VALUES = frozenset(
     "detach cpu cuda to data clone float numpy contiguous squeeze view reshape flatten permute transpose".split()
 )
 _MODEL_LIKE = re.compile(r"model|net|module|classifier|policy|actor|critic|discriminator", re.IGNORECASE)
-_LOSS_LIKE = re.compile(r"loss|crit|entropy", re.IGNORECASE)
+_LOSS_LIKE = re.compile(r"loss|crit(?!ic)|entropy", re.IGNORECASE)
 _TAKES_PROBABILITIES = re.compile(
     r"\b(BCELoss|binary_cross_entropy|NLLLoss|nll_loss|MSELoss|mse_loss|L1Loss|l1_loss)\b"
 )
