@@ -282,6 +282,7 @@ def test_a_class_trained_at_two_sizes_is_fixed_and_other_users_of_batch_norm_are
     repo.write("train.py", "from model import *\nfit(Net(), 32)\n")
     repo.write("train_small.py", "from model import *\nfit(Net(), 2)\n")
     scales = "def scales(net):\n    return [m.weight for m in net.modules() if isinstance(m, nn.BatchNorm2d)]\n"
+    repo.write("hubconf.py", "from model import Net\ndef released():\n    return Net()\n")
     repo.write("prune.py", "import model\n" + scales)
     notes = [note for model in fix(repo, ".")["models"] for note in model["notes"]]
     assert "BatchNorm2d" not in repo.read("model.py") and any("prune.py:6" in note for note in notes)

@@ -13,7 +13,7 @@ from normaudit.project.config import Config
 from normaudit.project.gate import is_wanted
 from normaudit.project.readers import batch_norm_users, probability_reader
 from normaudit.project.sharing import models_using
-from normaudit.results import FixResult
+from normaudit.results import Declined, FixResult
 from normaudit.rewrite.changes import Convert, Plan, SwapNorm, Unsafe
 from normaudit.rewrite.planner import Request
 from normaudit.rewrite.source import write_plan
@@ -52,6 +52,19 @@ def _reasons(plan: Plan) -> set[str | None]:
 
 def _removes_batch_norm(plan: Plan) -> bool:
     return any(isinstance(c, Convert) or (isinstance(c, SwapNorm) and c.to != "frozen") for c in plan.changes)
+
+
+def _identity(outcome: Outcome) -> object:
+    report = outcome.result.before.snapshot.report
+    return report.definition or (outcome.name, report.location)
+
+
+def _withdrawn(result: FixResult) -> FixResult:
+    """For a rewrite that passed its own checks, in an edit that failed another model's."""
+    reason = (
+        [Declined(f"the rewrite ({result.changes[0]}) failed the checks of another model")] if result.changes else []
+    )
+    return replace(result, changes=(), notes=(), declined=(*result.declined, *reason))
 
 
 def _home(outcome: Outcome) -> Path:
@@ -113,7 +126,7 @@ class SourceFixer:
                         else None
                     )
                     return SourceFix(results, failures, originals, edited, checkpoint)
-        return SourceFix(tuple(replace(r, changes=(), notes=()) for r in first or ()), failures, {}, {})
+        return SourceFix(tuple(map(_withdrawn, first or ())), failures, {}, {})
 
     def _in_memory(self, request: Request) -> SourceFix:
         if not all(candidate.module for candidate in self.targets.candidates):
@@ -158,15 +171,8 @@ class SourceFixer:
             plans.append(written)
         return workspace, plans
 
-    def _shared_between_set_ups(self, plans: list[Plan]) -> list[Plan]:
-        """A class that two scripts train changes for both, though only one may need it."""
-        models = [(outcome.name, outcome.result.before.snapshot.report.location) for outcome in self.planned]
-        changes = {model: plan.changes for model, plan in zip(models, plans) if plan.changes}
-        return [replace(plan, changes=plan.changes or changes.get(model, [])) for model, plan in zip(models, plans)]
-
     def _verify(self, plans: list[Plan], edited: dict[str, bytes]) -> tuple[FixResult, ...]:
         """Every model whose source is touched is rebuilt, also one that was meant to stay the same."""
-        plans = self._shared_between_set_ups(plans)
         touched = [outcome for outcome in self.planned if edited.keys() & set(map(str, outcome.result.files))]
         changed = {outcome.name for outcome, plan in zip(self.planned, plans) if plan.changes}
         schedule = self._schedule(partial(tasks.measure_edited, measures=self.measures, changed=changed))
@@ -180,6 +186,7 @@ class SourceFixer:
                 jobs[id(outcome.job)] = replace(outcome.job, overlay=edited, options=options)
             schedule.run_jobs(list(jobs.values()))
         results = []
+        by_class = {_identity(outcome): plan.changes for outcome, plan in zip(self.planned, plans) if plan.changes}
         for outcome, plan in zip(self.planned, plans):
             before = outcome.result.before
             again = next(
@@ -191,5 +198,10 @@ class SourceFixer:
                 reason = str(again.error) if again else "the edited script no longer builds the model"
                 results.append(result_of(plan, before, None, did_not_run(reason)))
             else:
-                results.append(result_of(plan, before, again.result, compare(before, again.result, plan.changes)))
+                checks = compare(before, again.result, plan.changes)
+                if not plan.changes and not all(check.passed for check in checks):
+                    # A class changes for every script and factory that builds it, though only one may need that.
+                    plan = replace(plan, changes=by_class.get(_identity(outcome), []))
+                    checks = compare(before, again.result, plan.changes)
+                results.append(result_of(plan, before, again.result, checks))
         return tuple(results)
