@@ -3,11 +3,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import safetensors.torch
 import torch
 from programs import FIT, NET
 
+from normaudit.project.dependencies import Dependencies
 from normaudit.run import cache
-from normaudit.run.schedule import Dependencies
 
 TRAIN = """
 import json, os
@@ -96,3 +97,43 @@ def test_concurrent_scans(repo):
     with ThreadPoolExecutor(3) as pool:
         documents = list(pool.map(lambda _: repo.scan("model.py").document, range(3)))
     assert documents == [repo.scan("model.py").document] * 3
+
+
+def test_ignored_modules_and_a_walk_over_the_environment_count(repo):
+    repo.write(".gitignore", "local*\n")
+    script = """
+import os
+size = next((int(value) for name, value in os.environ.items() if name.startswith("RUN_SIZE")), 64)
+try:
+    from local.settings import size
+except ImportError:
+    pass
+fit(Net(), size)
+"""
+    repo.write("train.py", NET + FIT + script)
+    repo.write("local/other.py", "")
+
+    def size(**variables):
+        return repo.scan("train.py", **variables).setup("Net", "batch_size")
+
+    assert size() == 64 and list((repo.root.parent / "cache").iterdir())
+    assert (size(RUN_SIZE_A="5"), size()) == (5, 64)
+    repo.write("local/settings.py", "size = 2\n")
+    assert size() == 2
+
+
+@pytest.mark.parametrize("kind", ["h5", "safetensors"])
+def test_a_file_that_compiled_code_reads_is_never_stale(repo, kind):
+    h5py = pytest.importorskip("h5py")
+    path = repo.root.parent / f"size.{kind}"
+    reader = {"h5": "__import__('h5py').File", "safetensors": "safetensors.torch.load_file"}[kind]
+    repo.write(
+        "train.py", NET + FIT + f"import safetensors.torch\nfit(Net(), int({reader}({str(path)!r})['size'][()]))\n"
+    )
+    for size in (64, 2):
+        if kind == "h5":
+            with h5py.File(path, "w") as file:
+                file["size"] = size
+        else:
+            safetensors.torch.save_file({"size": torch.tensor(size)}, path)
+        assert repo.scan("train.py").setup("Net", "batch_size") == size

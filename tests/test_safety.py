@@ -9,10 +9,14 @@ import time
 
 import psutil
 import pytest
-from programs import NET, SMALL_BATCH
+import torch
+from programs import FIT, NET, SMALL_BATCH
 
 from normaudit.findings import AuditError
+from normaudit.load.pretrained import mark_pretrained
+from normaudit.load.subject import copy_of
 from normaudit.project import writing
+from normaudit.trace.origins import init_of, inits_pinned
 
 
 @pytest.fixture
@@ -180,3 +184,23 @@ def test_a_report_never_replaces_source_or_half_a_file(repo, monkeypatch):
     with pytest.raises(AuditError, match="No space"):
         writing.write_file(repo.root / "model.py", "new")
     assert repo.contents() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("head.weight", "nan"), ("conv.weight", "inf"), ("norm.running_var", "nan")]
+)
+def test_a_diverged_checkpoint_is_not_clean(repo, name, value):
+    repo.write("model.py", NET)
+    repo.write("train.py", NET + FIT + "model = Net()\nmodel.load_state_dict(torch.load('w.pt'))\nfit(model, 64)\n")
+    spoil = f"state = model.Net().state_dict(); state[{name!r}][0] = float({value!r})"
+    repo.python("-c", f"import model, torch; {spoil}; torch.save(state, 'w.pt')")
+    for scan in (repo.scan("model.py:Net", "--weights", "w.pt"), repo.scan("train.py")):
+        assert scan.status == 2 and f"{name} holds NaN or infinite" in scan.model("Net")["reason"]
+
+
+def test_pretrained_weights_stay_known_when_they_are_moved_or_copied():
+    model = torch.nn.Linear(4, 4)
+    mark_pretrained(model)
+    with inits_pinned(model):
+        model.weight.data = model.weight.data.clone()  # what a move to another device does
+        assert init_of(model.weight).pretrained and init_of(copy_of(model).weight).pretrained

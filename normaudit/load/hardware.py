@@ -99,14 +99,6 @@ class Cluster:
         start = scaler.__init__
         scaler.__init__ = lambda self, *args, **kwargs: start(self, "cpu", enabled=False)
 
-        def first_process(
-            function: Callable[..., Any], args: tuple[Any, ...] = (), nprocs: int = 1, *_: Any, **__: Any
-        ) -> None:
-            self.note_devices(nprocs)
-            function(0, *args)
-
-        torch.multiprocessing.spawn = first_process  # type: ignore[assignment]
-
     def _install_collectives(self) -> None:
         def start(
             backend: Any = None, init_method: Any = None, timeout: Any = None, world_size: Any = -1, **_: Any

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.abc
-import importlib.util
 import os
 import re
 import sys
@@ -19,6 +17,7 @@ from normaudit.load.pretrained import Checkpoints, mark_pretrained
 from normaudit.load.runtime import Runtime
 from normaudit.load.trainers import HuggingFaceTrainer
 from normaudit.load.unknown import Unknown
+from normaudit.trace.patching import when_imported
 
 # Side, colour mode and training-set size. Other data sets get a large colour image and no size.
 _DATASETS = {
@@ -37,10 +36,10 @@ _DATASETS = {
 }
 
 
-class Libraries(importlib.abc.MetaPathFinder):
+class Libraries:
     def __init__(self, runtime: Runtime, checkpoints: Checkpoints, flags: Flags) -> None:
         self.runtime, self.checkpoints, self.flags = runtime, checkpoints, flags
-        self._waiting: dict[str, Callable[[Any], None]] = {
+        self._adapters: dict[str, Callable[[Any], None]] = {
             "torchvision.datasets": self._datasets,
             "torchvision.models._api": lambda api: setattr(api.WeightsEnum, "get_state_dict", checkpoints.withhold),
             "timm.models._builder": lambda m: setattr(
@@ -57,24 +56,8 @@ class Libraries(importlib.abc.MetaPathFinder):
         }
 
     def install(self) -> None:
-        for name in [name for name in self._waiting if name in sys.modules]:
-            self._waiting.pop(name)(sys.modules[name])
-        sys.meta_path.insert(0, self)
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        adapt = self._waiting.pop(name, None)
-        spec: Any = importlib.util.find_spec(name) if adapt else None
-        if adapt and spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: Any) -> None:
-                execute(module)
-                adapt(sys.modules[name])
-
-            spec.loader.exec_module = exec_module
-        if adapt:
-            self._waiting[name] = adapt
-        return spec
+        for name, adapt in self._adapters.items():
+            when_imported(name, adapt)
 
     def _datasets(self, module: Any) -> None:
         for name, facts in _DATASETS.items():

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 import sys
 from collections import OrderedDict
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +23,7 @@ from normaudit.trace.example import tensors_in
 from normaudit.trace.origins import Init, note_init, site_of
 
 _MAX_LOADED_BYTES = 200_000_000
+_RECEIPT = b"normaudit checkpoint "
 
 
 class Withheld(OrderedDict[str, Any]):
@@ -52,16 +55,39 @@ def _pretrained_here() -> Init:
 
 
 def mark_pretrained(module: nn.Module, partial: bool = False) -> None:
-    init = replace(_pretrained_here(), partial=partial)
+    init = replace(_pretrained_here(), withheld=True, partial=partial)
     for parameter in module.parameters():
         if not nn.parameter.is_lazy(parameter):
             note_init(parameter, init)
 
 
+def _snapshot(contents: Any) -> Any:
+    """Cloning keeps what is known of each tensor's init, and costs nothing for a deferred one."""
+    held = tensors_in(contents.state_dict(keep_vars=True) if isinstance(contents, nn.Module) else contents)
+    memo = {id(t): t.detach().clone() for t in held if not isinstance(t, nn.Parameter)}
+    try:
+        return copy.deepcopy(contents, memo)
+    except (TypeError, RuntimeError):  # it holds a lock, or a result with a gradient
+        return contents
+
+
+def _receipt_in(file: Any) -> int | None:
+    """The number of a checkpoint that this run saved."""
+    is_stream = hasattr(type(file), "read")
+    if not (file.seekable() if is_stream else os.path.isfile(file)):
+        return None
+    with nullcontext(file) if is_stream else open(file, "rb") as stream:
+        head = stream.read(len(_RECEIPT) + 8)
+        if head.startswith(_RECEIPT):
+            return int(head.removeprefix(_RECEIPT))
+        stream.seek(-len(head), os.SEEK_CUR)
+    return None
+
+
 class Checkpoints:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        self._saved: set[str] = set()  # what the script wrote itself is not pretrained
+        self._saved: list[Any] = []  # what the script wrote itself is not pretrained
         self._awaited = False  # code often copies a checkpoint into another dict before it loads it
 
     def withhold(self, *args: Any, **kwargs: Any) -> Withheld:
@@ -74,11 +100,12 @@ class Checkpoints:
     def install(self) -> None:
         read, load = torch.load, nn.Module.load_state_dict
 
-        def torch_load(file: Any, *args: Any, **kwargs: Any) -> Any:
+        def torch_load(f: Any, *args: Any, **kwargs: Any) -> Any:
+            file = f
+            if (number := _receipt_in(file)) is not None:
+                return _snapshot(self._saved[number])
             if self.runtime.auditing or hasattr(file, "read"):
                 return read(file, *args, **kwargs)
-            if os.path.abspath(file) in self._saved:
-                return Unsaved()
             if not os.path.isfile(os.fspath(file)) and self.runtime.is_expected(FileNotFoundError()):
                 raise FileNotFoundError(file)  # the script resumes if it can, and starts afresh if not
             place = frames.user_location(sys._getframe(1))
@@ -86,7 +113,8 @@ class Checkpoints:
                 return Unsaved()
             if not os.path.isfile(os.fspath(file)) or os.path.getsize(os.fspath(file)) > _MAX_LOADED_BYTES:
                 return self.withhold()
-            contents = read(file, "cpu", weights_only=kwargs.get("weights_only", True))
+            with open(file, "rb") as stream:
+                contents = read(stream, "cpu", weights_only=kwargs.get("weights_only", True))
             init = _pretrained_here()
             for tensor in tensors_in(contents):
                 note_init(tensor, init)
@@ -101,9 +129,11 @@ class Checkpoints:
                 mark_pretrained(module, partial=not strict or merged_into_own)
             return nn.modules.module._IncompatibleKeys([], [])
 
-        def save(contents: Any, f: Any = None, *args: Any, **kwargs: Any) -> None:
-            if isinstance(f, str | os.PathLike):
-                self._saved.add(os.path.abspath(f))
+        def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+            """The file holds only a receipt, since large weights and placeholders have no bytes to write."""
+            with nullcontext(f) if hasattr(type(f), "write") else open(f, "wb") as stream:
+                stream.write(_RECEIPT + b"%08d" % len(self._saved))
+            self._saved.append(_snapshot(obj))
 
         def hub_load(repository: str, name: str, *args: Any, **kwargs: Any) -> Any:
             if not repository.startswith("pytorch/vision"):
@@ -112,7 +142,7 @@ class Checkpoints:
 
             return torchvision.models.get_model_builder(name)(*args, **kwargs)
 
-        torch.load, torch.save = torch_load, save  # type: ignore[assignment]
+        torch.load, torch.save = torch_load, save
         nn.Module.load_state_dict = load_state_dict  # type: ignore[method-assign,assignment]
         torch.hub.load_state_dict_from_url = torch.utils.model_zoo.load_url = self.withhold
         torch.hub.load = hub_load  # type: ignore[assignment]

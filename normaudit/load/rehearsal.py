@@ -19,6 +19,7 @@ from normaudit.findings import AuditError, Fact
 from normaudit.load import trainers
 from normaudit.load.building import Arguments, as_shown
 from normaudit.load.calls import Calls, is_model
+from normaudit.load.concurrency import Scheduler
 from normaudit.load.construction import Construction
 from normaudit.load.flags import Flags
 from normaudit.load.hardware import Cluster
@@ -26,6 +27,7 @@ from normaudit.load.learning import Evidence
 from normaudit.load.libraries import Libraries
 from normaudit.load.loaders import Loaders
 from normaudit.load.pretrained import Checkpoints
+from normaudit.load.processes import follow_children
 from normaudit.load.restraint import Optimizer, hold_back_training
 from normaudit.load.runtime import Finished, Runtime
 from normaudit.load.script import Script, seed_everything
@@ -37,7 +39,7 @@ from normaudit.project.constants import batch_constants, constants_near
 from normaudit.project.index import Project
 from normaudit.project.job import Job
 from normaudit.trace import deferred, frames
-from normaudit.trace.origins import built_at, defined_at, is_users_class, origin_of
+from normaudit.trace.origins import built_at, defined_at, inits_pinned, is_users_class, origin_of
 from normaudit.trace.recorder import unwrap
 
 MAX_WRITTEN_VALUES = 200_000_000
@@ -68,12 +70,14 @@ class Rehearsal:
         self.calls = Calls(self.runtime, self.loaders, self._running, self._is_wanted, job.hasty)
         arguments = Arguments(lambda: constants_near(project, job.script or project.root, job.steering.configs[:1]))
         self.construction = Construction(job, self.runtime, self.calls, arguments, audience.started)
+        self.scheduler = Scheduler(self.runtime)
         self.script = Script(job, project, self.runtime)
 
     def run(self) -> None:
         self._install()
         with suppress(Finished):
             self.script.run()
+            self.scheduler.join_all()
         if self.flags.error:
             raise self.flags.error
         self._deliver(final=True)
@@ -95,6 +99,8 @@ class Rehearsal:
         libraries = Libraries(self.runtime, checkpoints, self.flags)
         for part in (self.runtime, self.cluster, self.flags, self.loaders, checkpoints, libraries, self.construction):
             part.install()
+        self.scheduler.install()
+        follow_children(self.scheduler, self.cluster)
         self.stage.install()
         self.calls.install()
 
@@ -201,7 +207,7 @@ class Rehearsal:
         named = replace(candidate, name=candidate.name or self._name_of(model))
         if named in self.job.crashed:
             return
-        with self.calls.paused(), self._running(model), torch.enable_grad():
+        with self.calls.paused(), self._running(model), inits_pinned(model), torch.enable_grad():
             self.audience.started(named)
             self.runtime.auditing = True
             try:

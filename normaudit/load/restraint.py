@@ -1,11 +1,10 @@
-"""Keeps a script from training, compiling, reseeding or waiting, and notes its optimizers."""
+"""Keeps a script from training, compiling or reseeding, and notes its optimizers."""
 
 from __future__ import annotations
 
 import functools
 import random
 import sys
-import time
 import types
 from typing import Any
 
@@ -29,8 +28,6 @@ def hold_back_training(runtime: Runtime) -> list[Optimizer]:
         for_users(library, name, lambda target=None, *args, **kwargs: target if target is not None else lambda f: f)
     for library, name in ((torch, "manual_seed"), (torch, "seed"), (random, "seed"), (numpy.random, "seed")):
         for_users(library, name, returning(torch.default_generator))
-    sleep = time.sleep
-    for_users(time, "sleep", lambda seconds: sleep(seconds if runtime.model_depth else 0))
     return _watch_optimizers(runtime)
 
 

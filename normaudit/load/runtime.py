@@ -115,9 +115,12 @@ class Runtime:
         if self.failures > _MAX_FAILURES and not self.model_depth:
             raise Finished
         self.lost_data = self.lost_data or not isinstance(error, ImportError)
+        self.note_skipped(error)
+        return True
+
+    def note_skipped(self, error: BaseException) -> None:
         if len(self.skipped) < 200:
             self.skipped.append(frames.describe(error))
-        return True
 
     def is_expected(self, error: BaseException) -> bool:
         """Whether the user's code that is running would catch this."""

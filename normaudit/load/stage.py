@@ -23,7 +23,7 @@ from normaudit.load.unknown import Unknown
 from normaudit.trace import deferred, frames
 from normaudit.trace.example import tensors_in
 from normaudit.trace.origins import ORIGIN_ATTRIBUTE, Init, Origin, init_of, note_init, origin_of, site_of
-from normaudit.trace.state import patched
+from normaudit.trace.patching import patched
 from normaudit.trace.table import Kind, identify
 
 _RANDOM = frozenset({"normal", "uniform", "rand", "randn", "rand_like", "randn_like", "trunc_normal"})

@@ -21,6 +21,7 @@ from normaudit.options import Options
 from normaudit.trace import deferred, frames
 from normaudit.trace.example import Call, Example
 from normaudit.trace.objective import Step
+from normaudit.trace.origins import carry_pretrained
 from normaudit.trace.recorder import record, unwrap
 from normaudit.trace.state import seeded
 
@@ -117,10 +118,12 @@ def copy_of(model: nn.Module) -> nn.Module:
     for buffer in filter(nn.parameter.is_lazy, model.buffers()):
         memo[id(buffer)] = type(buffer)(device=buffer.data.device, dtype=buffer.data.dtype)  # type: ignore[call-arg]
     try:
-        return copy.deepcopy(model, dict(memo))
+        duplicate = copy.deepcopy(model, dict(memo))
     except Exception:
         plain = (v for module in model.modules() for name, v in vars(module).items() if name not in _MODULE_PARTS)
-        return copy.deepcopy(model, memo | {id(value): value for value in plain if not _can_copy(value, memo)})
+        duplicate = copy.deepcopy(model, memo | {id(value): value for value in plain if not _can_copy(value, memo)})
+    carry_pretrained(model, duplicate)
+    return duplicate
 
 
 def _can_copy(value: Any, memo: dict[int, Any]) -> bool:

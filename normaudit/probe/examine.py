@@ -19,7 +19,8 @@ from normaudit.probe.statistics import Meter, Stats
 from normaudit.trace import deferred, frames
 from normaudit.trace.example import Example
 from normaudit.trace.graph import Op, Trace
-from normaudit.trace.origins import init_of
+from normaudit.trace.norms import has_learnt_statistics
+from normaudit.trace.origins import init_of, loaded_at
 from normaudit.trace.queries import computed_by
 from normaudit.trace.recorder import record
 from normaudit.trace.state import preserved, seeded
@@ -59,7 +60,7 @@ def examine(subject: Subject, histograms: bool = False) -> Iterator[Examination]
     with preserved(model), torch.enable_grad():
         if not model.training:
             model.train()
-        unwritten = _make_probeable(model)
+        unwritten = _make_probeable(model, subject.is_trained)
         run = _MeasuredRun(model, histograms)
 
         try:
@@ -126,8 +127,24 @@ def _within_unit_range(example: Example, run: _MeasuredRun) -> tuple[Example, Tr
     return (positive, trace) if works else (example, run(example))
 
 
-def _make_probeable(model: nn.Module) -> dict[str, float]:
+def _refuse_spoiled_weights(model: nn.Module, is_trained: bool) -> None:
+    """In weights that were loaded or trained, NaN is damage and not memory that was never written."""
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        init = init_of(tensor) or loaded_at(model.get_submodule(name.rpartition(".")[0]))
+        was_loaded = is_trained or (init and init.pretrained and not init.withheld)
+        if was_loaded and tensor.is_floating_point() and not tensor.is_meta and tensor.layout is torch.strided:
+            values = deferred.values_of(tensor)
+            # Masks and observers' bounds are infinite on purpose, and are never learnt.
+            if bool((~values.isfinite() if tensor.requires_grad else values.isnan()).any()):
+                raise AuditError(
+                    f"{name} holds NaN or infinite values; use a checkpoint from before training diverged",
+                    init.site.location if init and init.site and init.pretrained else None,
+                )
+
+
+def _make_probeable(model: nn.Module, is_trained: bool) -> dict[str, float]:
     """Widens half precision, and gives unwritten parameters ordinary values so that the rest can be judged."""
+    _refuse_spoiled_weights(model, is_trained or any(map(has_learnt_statistics, model.modules())))
     unwritten = {}
     for module in model.modules():
         for name, buffer in module._buffers.items():

@@ -16,45 +16,22 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from normaudit import __version__
+from normaudit.project.dependencies import Dependencies
 from normaudit.project.files import list_files
-from normaudit.run.schedule import Dependencies
 
 _KEPT_ENTRIES = 200
 
 
-def _stamp(path: str | Path) -> tuple[int, ...] | None:
-    """The change time moves even when a tool puts the modification time back."""
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino
-
-
 def _state(roots: Iterable[Path], needs: Dependencies) -> tuple[str, int]:
-    """A digest of everything that a result depends on, and when the newest of those files changed."""
-    files = sorted(
-        {
-            *needs.files,
-            *(str(path) for root in roots for path in list_files(root)),
-            *(p for p in sys.path if "-packages" in p),
-        }
-    )
-    stamps = {file: _stamp(file) for file in files}
-    state = (
-        stamps,
-        [(path, os.path.exists(path)) for path in sorted(needs.probed)],
-        [(name, os.environ.get(name)) for name in sorted(needs.variables - {"HF_HUB_OFFLINE"})],
-    )
-    return hashlib.sha256(repr(state).encode("utf-8", "surrogateescape")).hexdigest(), max(
-        (s[0] for s in stamps.values() if s), default=0
-    )
+    sources = (str(path) for root in roots for path in list_files(root))
+    return needs.state({*sources, *(folder for folder in sys.path if "-packages" in folder)})
 
 
 class Cache:
     def __init__(self, *request: Any) -> None:
         self.folder = Path(os.environ.get("NORMAUDIT_CACHE_DIR") or user_cache_path("normaudit"))
-        key = repr((__version__, sys.executable, sys.version, os.environ.get("PYTHONPATH"), os.getcwd(), request))
+        machine = (sys.executable, sys.version, os.cpu_count())
+        key = repr((__version__, machine, os.environ.get("PYTHONPATH"), os.getcwd(), request))
         self.path = self.folder / f"{hashlib.sha256(key.encode('utf-8', 'surrogateescape')).hexdigest()}.scan"
         self.started = time.time_ns()
 
@@ -67,10 +44,10 @@ class Cache:
         return None
 
     def store(self, result: Any, roots: list[Path], needs: Dependencies) -> None:
+        if not needs.repeatable:
+            return
         digest, newest = _state(roots, needs)
-        if (
-            not needs.repeatable or newest > self.started - 20_000_000
-        ):  # edited during the scan, within the clock's grain
+        if newest > self.started - 20_000_000:  # edited during the scan, within the clock's grain
             return
         data = pickle.dumps((roots, needs, digest, result))
         with contextlib.suppress(OSError):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from normaudit.findings import AuditError, Fact
 from normaudit.options import Options
 from normaudit.project.candidates import Candidate
+from normaudit.project.dependencies import Dependencies
 from normaudit.project.index import Project
 from normaudit.project.job import Job, plan_job
 from normaudit.run.pool import Limits, Running, run_jobs
@@ -33,14 +34,6 @@ class Outcome:
     job: Job
     result: Any = None
     error: AuditError | None = None
-
-
-@dataclass
-class Dependencies:
-    files: set[str] = field(default_factory=set)
-    probed: set[str] = field(default_factory=set)
-    variables: set[str] = field(default_factory=set)
-    repeatable: bool = True  # a crash or a time-out may not happen again
 
 
 def attempts_for(candidate: Candidate, project: Project) -> list[Attempt]:
@@ -167,10 +160,8 @@ class Schedule:
         for candidate in [c for c in mine if c.name] or mine:
             self._settle(worker, candidate, candidate.name or candidate.file.name, None, error)
 
-    def _on_done(self, worker: Running, files: list[str], probed: list[str], variables: list[str]) -> None:
-        self.dependencies.files.update(files)
-        self.dependencies.probed.update(probed)
-        self.dependencies.variables.update(variables)
+    def _on_done(self, worker: Running, dependencies: Dependencies) -> None:
+        self.dependencies.add(dependencies)
         self._advance(worker.job)
 
     def _advance(self, job: Job) -> None:

@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 
+from normaudit import guard
 from normaudit.findings import AuditError
-from normaudit.load import guard
 from normaudit.load.rehearsal import Rehearsal
 from normaudit.load.runtime import Runtime
 from normaudit.load.subject import Subject
@@ -59,12 +59,8 @@ def work(job: Job, project: Project | None, task: Task, pipe: Connection, scratc
     gc.enable()
     warnings.simplefilter("ignore")
     torch.set_num_threads(threads)
-    files: dict[str, None] = {}
-    probed: dict[str, None] = {}
-    variables: dict[str, None] = {}
-    guard.install(scratch, files.setdefault)
-    _note_lookups(probed, variables)
-    rehearsal = Rehearsal(job, project or Project(job.root), _Reporter(pipe, task), files)
+    tracker = guard.install(scratch)
+    rehearsal = Rehearsal(job, project or Project(job.root), _Reporter(pipe, task), tracker.files)
     try:
         rehearsal.run()
         pipe.send(("batch_size", rehearsal.batch_size()))
@@ -76,16 +72,7 @@ def work(job: Job, project: Project | None, task: Task, pipe: Connection, scratc
         if os.environ.get("NORMAUDIT_DEBUG"):
             traceback.print_exc()
         pipe.send(("stopped", frames.describe(error), error is rehearsal.flags.error))
-    loaded = (vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__"))
-    # Older versions of torch generate a module in a new folder each time they start.
-    generated = getattr(
-        sys.modules.get("torch.distributed.nn.jit.instantiator"), "INSTANTIATED_TEMPLATE_DIR_PATH", scratch
-    )
-    passing = (scratch, generated, "/proc", "/sys", "/dev")
-    read = [file for file in (*list(files), *loaded) if isinstance(file, str) and not file.startswith(passing)]
-    pipe.send(
-        ("done", read, [path for path in list(probed) if not path.startswith((scratch, generated))], list(variables))
-    )
+    pipe.send(("done", tracker.finish()))
     os._exit(0)
 
 
@@ -108,25 +95,3 @@ def _detach() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
-
-
-def _note_lookups(paths: dict[str, None], variables: dict[str, None]) -> None:
-    """Whether a file exists, and what an environment variable holds, can change a result too."""
-    stat = os.stat
-    environment: Any = type(os.environ)
-    lookup = environment.__getitem__
-
-    def noting_stat(path: Any, **options: Any) -> os.stat_result:
-        if isinstance(path, str | os.PathLike) and isinstance(name := os.fspath(path), str):
-            paths.setdefault(os.path.abspath(name))
-        return stat(path, **options)
-
-    def noting_lookup(self: Any, name: Any) -> Any:
-        if isinstance(name, str):
-            variables.setdefault(name)
-        return lookup(self, name)
-
-    for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-        if stat in supported:
-            supported.add(noting_stat)
-    os.stat, environment.__getitem__ = noting_stat, noting_lookup

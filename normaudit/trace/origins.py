@@ -6,12 +6,15 @@ import dis
 import inspect
 import itertools
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from normaudit.findings import Location
 from normaudit.trace.frames import is_plumbing, is_users
@@ -72,12 +75,14 @@ class Init:
     site: Site | None = None
     random: bool = True
     pretrained: bool = False
+    withheld: bool = False  # of pretrained values: they were not read, and the tensor holds others
     in_constructor: bool = False  # of pretrained values: loaded before the model was finished
     partial: bool = False  # of withheld values: the load takes only the keys that match, whichever those are
 
 
 # Keyed by storage, which `.data`, views and Parameter wrappers all share.
 _INITS: weakref.WeakKeyDictionary[Any, Init] = weakref.WeakKeyDictionary()
+_PINNED = WeakIdKeyDictionary()
 
 
 def note_init(tensor: Tensor, init: Init) -> None:
@@ -87,7 +92,24 @@ def note_init(tensor: Tensor, init: Init) -> None:
 def init_of(tensor: Tensor | None) -> Init | None:
     if tensor is None or not _INITS or nn.parameter.is_lazy(tensor) or tensor.is_sparse:
         return None
-    return _INITS.get(tensor.untyped_storage())
+    return _PINNED[tensor] if tensor in _PINNED else _INITS.get(tensor.untyped_storage())
+
+
+@contextmanager
+def inits_pinned(model: nn.Module) -> Iterator[None]:
+    """Ties each init to its parameter, which gets a new storage when it is moved, cast or packed for cuDNN."""
+    _PINNED.update({parameter: init_of(parameter) for parameter in model.parameters()})
+    try:
+        yield
+    finally:
+        _PINNED.clear()
+
+
+def carry_pretrained(model: nn.Module, duplicate: nn.Module) -> None:
+    """A copy's weights are as pretrained as the model's."""
+    for parameter, copied in zip(model.parameters(), duplicate.parameters()):
+        if (init := init_of(parameter)) and init.pretrained:
+            _PINNED[copied] = init
 
 
 def loaded_at(module: nn.Module | None) -> Init | None:

@@ -22,7 +22,8 @@ from normaudit.trace.axes import assign_axes
 from normaudit.trace.example import Example, outputs_in
 from normaudit.trace.graph import Axis, Op, Trace, argument
 from normaudit.trace.origins import Site, site_of
-from normaudit.trace.state import patched, preserved, seeded
+from normaudit.trace.patching import patched
+from normaudit.trace.state import preserved, seeded
 from normaudit.trace.table import Kind, Spec, Trait, identify, refine
 
 MAX_OPS = 2_000_000

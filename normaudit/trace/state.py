@@ -65,17 +65,3 @@ def preserved(model: nn.Module) -> Iterator[None]:
             (container.extend if isinstance(container, list) else container.update)(contents)
         for parameter, original in data:
             parameter.data = original
-
-
-@contextmanager
-def patched(owner: object, name: str, value: object) -> Iterator[None]:
-    missing = object()
-    original = vars(owner).get(name, missing)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if original is missing:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
