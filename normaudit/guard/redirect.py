@@ -177,7 +177,7 @@ def _read(shadow: Shadow, name: str, path: Any, *args: Any, dir_fd: int | None =
 
 def _drop_metadata(path: Any, *args: Any, dir_fd: int | None = None, **options: Any) -> None:
     """Modes, owners, times and attributes are accepted for any file that exists, and not kept."""
-    os.stat(path, dir_fd=dir_fd, follow_symlinks=_is_descriptor(path))
+    os.stat(path, dir_fd=dir_fd, follow_symlinks=options.get("follow_symlinks", True))
 
 
 def _open(
