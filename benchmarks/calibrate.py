@@ -21,8 +21,8 @@ from common import DEBIAN_FASHION_MNIST, accuracy_after, fashion_mnist, in_paral
 from torch import nn
 
 from normaudit.findings import Fact, Setup
-from normaudit.load.subject import Subject
 from normaudit.options import Options
+from normaudit.probe.subject import Subject
 from normaudit.rewrite.planner import Request
 from normaudit.rules.engine import audit
 from normaudit.trace.example import Example

@@ -11,10 +11,11 @@ from torch import fx, nn
 
 from normaudit.catalogue import rule_names
 from normaudit.findings import AuditError, Fact, Report, Severity
-from normaudit.load.subject import Subject, find_example, has_lazy, live_subject, materialize_lazy
+from normaudit.inputs.entries import find_example, has_lazy, materialize_lazy
 from normaudit.options import CONVERSIONS, Options
 from normaudit.probe import profiler
 from normaudit.probe.devices import choose_device
+from normaudit.probe.subject import Subject, live_subject
 from normaudit.project.gate import selected
 from normaudit.results import FixResult, Profile
 from normaudit.rewrite.planner import Request

@@ -5,14 +5,17 @@ from __future__ import annotations
 import hashlib
 import html
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
+from enum import Enum
 from itertools import filterfalse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     import pandas
+
+    from normaudit.remedies import Remedy
 
 Severity = Literal["note", "warning", "error"]
 Status = Literal["audited", "partial", "failed"]
@@ -66,6 +69,7 @@ class Setup:
 
     batch_size: Fact = Fact()
     views: Fact = Fact()
+    rows: Fact = Fact()
     devices: Fact = Fact()
     parallel: Fact = Fact()
     sync_bn: Fact = Fact()
@@ -79,26 +83,62 @@ class Setup:
     inputs: Fact = Fact()
     stand_ins: Fact = Fact()
     sketched: Fact = Fact()
+    launch: Fact = Fact()
 
     def items(self) -> Iterator[tuple[str, Fact]]:
         return ((f.name, getattr(self, f.name)) for f in fields(self))
 
     @property
     def samples_per_pass(self) -> int | None:
-        return self.batch_size.value and self.batch_size.value * (self.views.value or 1)
+        return self.rows.value or (self.batch_size.value and self.batch_size.value * (self.views.value or 1))
 
     @property
     def several_devices(self) -> bool:
         return self.devices.value > 1 if self.devices.value else bool(self.parallel.value)
 
 
-@dataclass(frozen=True)
-class Remedy:
-    """What would repair a finding, for `fix` to plan from. `ops` index the trace."""
+class Evidence(Enum):
+    """What a rule may need to see. Each value is its name in a report."""
 
-    action: str
-    ops: tuple[int, ...]
-    details: Mapping[str, Any] = field(default_factory=dict)
+    STEP = "a training step"
+    BATCH = "the batch size"
+    LOSS = "the loss"
+    OPTIMIZER = "the optimizer"
+    WEIGHTS = "the initial weights"
+    MODES = "the layers' modes"
+    STRUCTURE = "a part of the model"
+    FORWARD = "the forward pass"
+    VALUES = "the activations"
+    EXPERIMENT = "an experiment's result"
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Something that was there and could not be seen. `rules` are those that it decides for this model."""
+
+    evidence: Evidence
+    cause: str
+    location: Location | None
+    remedy: str
+    rules: tuple[str, ...] = ()
+    accepted: bool = False  # by a baseline
+
+    @property
+    def message(self) -> str:
+        unchecked = f". Not checked: {', '.join(self.rules)}" if self.rules else ""
+        return f"{self.evidence.value} could not be seen ({self.cause}); {self.remedy}{unchecked}"
+
+    @property
+    def severity(self) -> Severity:
+        return "error" if self.rules and not self.accepted else "note"
+
+    def fingerprint(self, model: str, root: str | Path = os.curdir) -> str:
+        return _fingerprint(self.evidence.name, self.location, root, model)
+
+
+def _fingerprint(kind: str, location: Location | None, root: str | Path, *names: str) -> str:
+    path = relative_path(location.file, root) if location else ""
+    return hashlib.sha256("\0".join((kind, path, *names)).encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True)
@@ -131,8 +171,7 @@ class Finding:
 
     def fingerprint(self, root: str | Path = os.curdir) -> str:
         """An identity that survives moved lines and changed measurements."""
-        path = relative_path(self.location.file, root) if self.location else ""
-        return hashlib.sha256("\0".join((self.rule, path, self.model, *self.modules[:1])).encode()).hexdigest()[:32]
+        return _fingerprint(self.rule, self.location, root, self.model, *self.modules[:1])
 
     def __str__(self) -> str:
         return f"{self.location or self.model}: {self.severity}[{self.rule}] {self.message}"
@@ -152,6 +191,27 @@ class ModelReport:
     passed_over: tuple[AuditError, ...] = ()  # statements of the script that failed
     definition: Location | None = None  # of its class, if that is the user's
     target: str | None = None  # names this model on the command line
+    gaps: tuple[Gap, ...] = ()
+    later_phases: tuple[Setup, ...] = ()
+
+    def with_gaps(self, gaps: Iterable[Gap]) -> ModelReport:
+        """The model is partial if any of them decides a rule."""
+        merged: dict[object, Gap] = {}
+        for gap in gaps:
+            earlier = merged.get((gap.evidence, gap.location), gap)
+            merged[gap.evidence, gap.location] = replace(earlier, rules=tuple(dict.fromkeys(earlier.rules + gap.rules)))
+        first = next((gap for gap in merged.values() if gap.rules), None)
+        return replace(
+            self,
+            gaps=tuple(merged.values()),
+            status="partial" if first else "audited",
+            reason=first.message if first else None,
+            failed_at=first.location if first else None,
+        )
+
+    @property
+    def fails_gate(self) -> bool:
+        return self.status == "failed" or any(gap.severity == "error" for gap in self.gaps)
 
 
 @dataclass(frozen=True)
@@ -180,7 +240,7 @@ class Report:
         return kept, len(self.findings) - len(kept.findings)
 
     def exit_status(self, fail_on: Severity = "warning") -> int:
-        if self.incomplete or not self.models:
+        if not self.models or any(model.fails_gate for model in self.models):
             return 2
         return int(any(finding.reaches(fail_on) for finding in self.findings))
 

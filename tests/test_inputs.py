@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import normaudit
-from normaudit.load.sizing import fit
+from normaudit.inputs.sizing import fit
 from normaudit.trace.example import Example
 from normaudit.trace.recorder import record
 

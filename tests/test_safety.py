@@ -12,11 +12,11 @@ import pytest
 import torch
 from programs import FIT, NET, SMALL_BATCH
 
+from normaudit.dryrun.checkpoints import mark_pretrained
 from normaudit.findings import AuditError
-from normaudit.load.pretrained import mark_pretrained
-from normaudit.load.subject import copy_of
 from normaudit.project import writing
 from normaudit.trace.origins import init_of, inits_pinned
+from normaudit.trace.state import copy_of
 
 
 @pytest.fixture
@@ -201,6 +201,6 @@ def test_a_diverged_checkpoint_is_not_clean(repo, name, value):
 def test_pretrained_weights_stay_known_when_they_are_moved_or_copied():
     model = torch.nn.Linear(4, 4)
     mark_pretrained(model)
-    with inits_pinned(model):
+    with inits_pinned({model.weight: init_of(model.weight)}):
         model.weight.data = model.weight.data.clone()  # what a move to another device does
         assert init_of(model.weight).pretrained and init_of(copy_of(model).weight).pretrained

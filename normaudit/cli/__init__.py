@@ -21,7 +21,7 @@ def main() -> None:
         app(prog_name="normaudit")
     except SystemExit as stop:
         status = stop.code if isinstance(stop.code, int) else 2 * bool(stop.code)
-    except Exception:
+    except Exception:  # noqa: BLE001  (a fault of ours must still give status 2)
         sys.excepthook(*sys.exc_info())
         status = 2  # 1 would read as "findings"
     try:

@@ -51,7 +51,7 @@ def scan(
     ] = False,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")] = False,
     verbose: Annotated[
-        bool, typer.Option("--verbose", "-v", help="List the script's lines that were passed over.")
+        bool, typer.Option("--verbose", "-v", help="List the script's lines that were skipped.")
     ] = False,
 ) -> int:
     """Find what will hurt training. Arguments after `--` go to the training script."""
@@ -130,7 +130,8 @@ def init(session: Session, targets: Targets = None) -> int:
 def _pinned(model: ModelReport, report: Report, session: Session) -> dict[str, Any]:
     """What two scripts set differently for one class is left for each scan to find."""
     flags = session.config.flags
-    setups = [other.setup for other in report.models if (other.name, other.location) == (model.name, model.location)]
+    alike = [other for other in report.models if (other.name, other.location) == (model.name, model.location)]
+    setups = [setup for other in alike for setup in (other.setup, *other.later_phases)]
     seen = {
         "batch-size": {setup.samples_per_pass for setup in setups},
         "devices": {setup.devices.value if setup.parallel.value or flags.get("devices") else None for setup in setups},

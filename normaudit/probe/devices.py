@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from normaudit.findings import AuditError
-from normaudit.load.subject import Subject
+from normaudit.probe.subject import Subject
 from normaudit.trace.state import preserved
 
 
@@ -43,15 +43,15 @@ def check_memory(error: BaseException | None) -> None:
 
 @contextmanager
 def on_device(subject: Subject, device: torch.device) -> Iterator[None]:
-    model, stage = subject.model, subject.stage
-    before = stage.device if stage else device
+    model, tensors = subject.model, subject.tensors
+    before = tensors.device if tensors else device
     if all(tensor.device == device for tensor in (*model.parameters(), *model.buffers())) and before == device:
         yield
         return
     with preserved(model):
         try:
-            if stage:
-                stage.device = device
+            if tensors:
+                tensors.device = device
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(device)
             for module in model.modules():
@@ -65,5 +65,5 @@ def on_device(subject: Subject, device: torch.device) -> Iterator[None]:
         except torch.cuda.OutOfMemoryError as error:
             check_memory(error)
         finally:
-            if stage:
-                stage.device = before
+            if tensors:
+                tensors.device = before

@@ -8,18 +8,26 @@ from functools import cached_property
 from torch import nn
 
 from normaudit.findings import AuditError, Location, Setup
-from normaudit.load.subject import Subject
 from normaudit.options import Thresholds
 from normaudit.probe import experiments, learnability, sequence, signal
 from normaudit.probe.statistics import Stats
+from normaudit.probe.subject import Subject
+from normaudit.probe.training_marks import trained_layers
 from normaudit.probe.weights import Weights, summarize
 from normaudit.trace import frames
 from normaudit.trace.example import Example
 from normaudit.trace.graph import Op, Trace
-from normaudit.trace.norms import has_learnt_statistics
 from normaudit.trace.objective import Negatives, Use, find_negatives
 from normaudit.trace.origins import built_at, init_of, loaded_at
-from normaudit.trace.queries import Block, consumers, keeps_values, residual_blocks, weights_of
+from normaudit.trace.queries import (
+    Block,
+    consumers,
+    is_weightless,
+    keeps_values,
+    producers,
+    residual_blocks,
+    weights_of,
+)
 from normaudit.trace.recorder import record
 from normaudit.trace.table import Kind
 
@@ -84,21 +92,35 @@ class Examination:
         ]
         found = [Use(u.spec, self.place(u), u.inputs[0].channels and u.inputs[0].channels.dim == 1) for u in inside]
         returned = [index for index, output in enumerate(self.trace.outputs) if _comes_from(output, op)]
-        return found + [use for index in returned for use in self.subject.step.uses.get(index, ())]
+        return found + [use for index in returned for use in self.subject.training.uses.get(index, ())]
 
     def is_returned(self, op: Op) -> bool:
         return any(_comes_from(output, op) for output in self.trace.outputs)
 
     @cached_property
-    def is_trained(self) -> bool:
-        has_run = any(map(has_learnt_statistics, self.model.modules()))
-        from_hub = self.subject.stage is None and bool(
-            getattr(getattr(self.model, "config", None), "_name_or_path", "")
-        )
-        return self.subject.is_trained or has_run or from_hub
+    def _trained_layers(self) -> set[Op]:
+        if self.subject.is_trained:
+            return set(self.trace.layers)
+        return set() if self.subject.tensors else trained_layers(self.model, self.trace)  # a dry run sees each load
+
+    def is_trained(self, op: Op) -> bool:
+        """Whether the layer that makes an op, or that last acted before it, has learnt values."""
+        layers = self._layers_behind(op)
+        return self.subject.is_trained or (bool(layers) and all(layer in self._trained_layers for layer in layers))
+
+    def is_settled(self, op: Op) -> bool:
+        """Whether an op's layers have values other than their init's, so that no init can be blamed."""
+        own = init_of(op.value) if op.kind is Kind.PARAMETER else None
+        layers = self._layers_behind(op)
+        return self.is_trained(op) or bool(own and own.gap) or (bool(layers) and all(map(self.is_pretrained, layers)))
+
+    @staticmethod
+    def _layers_behind(op: Op) -> list[Op]:
+        return [op] if op.weight else [other for other in producers(op, is_weightless) if other.weight]
 
     def is_pretrained(self, layer: Op) -> bool:
-        return any((init := init_of(weight.value)) and init.pretrained for weight in weights_of(layer)[:1])
+        """Whether a script gives a layer its values from elsewhere: a checkpoint, or a line that was skipped."""
+        return any((init := init_of(w.value)) and (init.pretrained or init.gap) for w in weights_of(layer)[:1])
 
     def may_be_fresh(self, module: nn.Module | None) -> bool:
         """A partial load into a whole model, output layer included, leaves some layers as they were built."""
@@ -119,7 +141,8 @@ class Examination:
     def levels(self) -> dict[Op, signal.Level]:
         def restarts(layer: Op) -> bool:
             own = weights_of(layer)
-            return self.is_pretrained(layer) or any(w.path in self.unwritten or self.weights(w).is_zero for w in own)
+            loaded = self.is_pretrained(layer) or (layer in self._trained_layers and not self.subject.is_trained)
+            return loaded or any(w.path in self.unwritten or self.weights(w).is_zero for w in own)
 
         return signal.levels(self.trace, self.measured, restarts)
 
@@ -143,15 +166,18 @@ class Examination:
     def negatives(self) -> Negatives | None:
         contrasted = any(
             use.spec.kind is Kind.LOSS and use.spec.name == "cross_entropy"
-            for uses in self.subject.step.uses.values()
+            for uses in self.subject.training.uses.values()
             for use in uses
         )
-        return find_negatives(self.trace, contrasted) or self.subject.step.negatives
+        return find_negatives(self.trace, contrasted) or self.subject.training.negatives
 
     @cached_property
     def eval_trace(self) -> Trace:
         with experiments.in_mode(self.model, False):
             return record(self.model, self.example)
+
+    def require_eval_mode(self) -> Trace:
+        return experiments.succeeded(self.eval_trace, "the model fails in eval mode")
 
     @cached_property
     def eval_dependence(self) -> float | None:

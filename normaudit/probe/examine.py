@@ -11,13 +11,14 @@ import torch
 from torch import nn
 
 from normaudit.findings import AuditError, Fact
-from normaudit.load.sizing import Run, fit
-from normaudit.load.subject import Subject, example_of_parts, find_example, has_lazy, materialize_lazy
+from normaudit.inputs.entries import example_of_parts, find_example, has_lazy, materialize_lazy
+from normaudit.inputs.sizing import Run, fit
 from normaudit.probe.devices import check_memory
 from normaudit.probe.examination import Examination
 from normaudit.probe.statistics import Meter, Stats
+from normaudit.probe.subject import Subject
 from normaudit.trace import deferred, frames
-from normaudit.trace.example import Example
+from normaudit.trace.example import Example, outputs_in
 from normaudit.trace.graph import Op, Trace
 from normaudit.trace.norms import has_learnt_statistics
 from normaudit.trace.origins import init_of, loaded_at
@@ -51,14 +52,14 @@ class _MeasuredRun:
 
 @contextmanager
 def examine(subject: Subject, histograms: bool = False) -> Iterator[Examination]:
-    """Probes a model in train mode. It is put back as it was on the way out."""
+    """Probes a model in the modes that it trains in, or else in train mode. It is put back as it was on the way out."""
     model = subject.model
     example, obstacle = subject.example, None
     if has_lazy(model):
         example = example or find_example(model)
         materialize_lazy(model, example)
     with preserved(model), torch.enable_grad():
-        if not model.training:
+        if not model.training and not subject.training.observed:
             model.train()
         unwritten = _make_probeable(model, subject.is_trained)
         run = _MeasuredRun(model, histograms)
@@ -73,10 +74,14 @@ def examine(subject: Subject, histograms: bool = False) -> Iterator[Examination]
                 raise
             example, obstacle = parts, error
         if example.guessed and not obstacle:
+            made_up = subject.tensors.made_up_sizes if subject.tensors else ()
             subject = replace(
                 subject,
-                setup=replace(subject.setup, inputs=Fact(example.describe(), "found by search; --input sets it")),
+                setup=replace(
+                    subject.setup, inputs=Fact(example.describe(made_up), "found by search; --input sets it")
+                ),
             )
+        unwritten = _still_unwritten(model, example, unwritten) if unwritten else {}
         yield Examination(subject, example, trace, run.measured, unwritten, obstacle)
 
 
@@ -127,6 +132,21 @@ def _within_unit_range(example: Example, run: _MeasuredRun) -> tuple[Example, Tr
     return (positive, trace) if works else (example, run(example))
 
 
+def _still_unwritten(model: nn.Module, example: Example, unwritten: dict[str, float]) -> dict[str, float]:
+    """Leaves out the parameters that the first forward pass writes before it reads them, as ActNorm's are."""
+    written: set[str] = set()
+
+    def note(trace: Trace) -> None:
+        if not any(bool(output.isnan().any()) for output in outputs_in(trace.result)):
+            written.update(name for name in unwritten if not model.get_parameter(name).isnan().any())
+
+    with preserved(model):
+        for name in unwritten:
+            model.get_parameter(name).data = torch.full_like(model.get_parameter(name), math.nan)
+        record(model, example, after=note)
+    return {name: share for name, share in unwritten.items() if name not in written}
+
+
 def _refuse_spoiled_weights(model: nn.Module, is_trained: bool) -> None:
     """In weights that were loaded or trained, NaN is damage and not memory that was never written."""
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
@@ -159,7 +179,7 @@ def _make_probeable(model: nn.Module, is_trained: bool) -> dict[str, float]:
             values = deferred.values_of(parameter)
             if parameter.is_floating_point() and math.isnan(float(values.sum())):
                 init = init_of(parameter)
-                if not (init and init.pretrained):
+                if not (init and (init.pretrained or init.gap)):
                     unwritten[name] = float(values.isnan().float().mean())
                 spread = (parameter.numel() / len(parameter)) ** -0.5 if parameter.ndim > 1 else 0.1
                 parameter.data = torch.where(parameter.isnan(), torch.randn_like(parameter) * spread, parameter.data)

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from normaudit.findings import AuditError
+from normaudit.trace import frames
 from normaudit.trace.example import Example, outputs_in
 from normaudit.trace.graph import Op, Trace
 from normaudit.trace.recorder import record
@@ -28,6 +30,14 @@ def capture(
             values[op.index] = value.detach().clone()
 
     return record(model, example, keep, noise=noise), values
+
+
+def succeeded(trace: Trace, what: str) -> Trace:
+    """For an experiment whose failure must not read as health."""
+    if trace.error is not None:
+        cause = frames.describe(trace.error)
+        raise AuditError(f"{what}: {cause.message}", cause.location)
+    return trace
 
 
 def relative_change(before: Tensor, after: Tensor) -> float:
@@ -176,7 +186,7 @@ def random_loss(trace: Trace) -> Tensor | None:
 
 
 def gradients(
-    model: nn.Module, example: Example, loss: Callable[[Trace], Tensor | None] = random_loss
+    model: nn.Module, example: Example, loss: Callable[[Trace], Tensor | None] = random_loss, strict: bool = False
 ) -> dict[str, Tensor]:
     """The gradient of each parameter that the output depends on. `.grad` is not touched."""
     found: dict[str, Tensor] = {}
@@ -187,5 +197,7 @@ def gradients(
             grads = torch.autograd.grad(value, list(trainable.values()), allow_unused=True)
             found.update({name: grad.to_dense() for name, grad in zip(trainable, grads) if grad is not None})
 
-    record(model, example, gradients=True, after=backward)
+    trace = record(model, example, gradients=True, after=backward)
+    if strict:
+        succeeded(trace, "the backward pass fails")
     return found

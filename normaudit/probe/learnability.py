@@ -35,7 +35,7 @@ def stuck_weights(model: nn.Module, example: Example, unit_dims: dict[str, int |
     learnt: set[str] = set()
     with preserved(model):
         for step in range(1, _MAX_STEPS + 1):
-            grads = gradients(model, example)
+            grads = gradients(model, example, strict=True)
             before = (len(waiting), len(learnt))
             for name, grad in grads.items():
                 if size := float(grad.double().square().mean().sqrt()):

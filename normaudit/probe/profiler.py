@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normaudit.findings import AuditError
-from normaudit.load.subject import Subject
 from normaudit.probe import experiments
 from normaudit.probe.cost import measure_cost
 from normaudit.probe.devices import check_memory, device_name, on_device
 from normaudit.probe.statistics import Meter, Stats, is_measured
+from normaudit.probe.subject import Subject
 from normaudit.results import BlockRow, Profile, Row
 from normaudit.trace import frames
 from normaudit.trace.example import Example, outputs_in
@@ -152,7 +152,7 @@ def class_scores(trace: Trace, subject: Subject) -> Tensor | None:
     setup = subject.setup
     if not trace.outputs or setup.loss.value not in (None, "cross_entropy", "nll_loss"):
         return None
-    judged = (index for index, uses in subject.step.uses.items() if any(use.spec.kind is Kind.LOSS for use in uses))
+    judged = (index for index, uses in subject.training.uses.items() if any(use.spec.kind is Kind.LOSS for use in uses))
     index = min(next(judged, 0), len(trace.outputs) - 1)
     op, scores = trace.outputs[index], outputs_in(trace.result)[index]
     if not scores.is_floating_point() or scores.ndim < 2 or op.units < 2 or (scores.ndim > 3 and not setup.loss.value):

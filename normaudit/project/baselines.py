@@ -1,4 +1,4 @@
-"""The findings that a project has accepted, and the file that lists them."""
+"""The findings and gaps that a project has accepted, and the file that lists them."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from normaudit.findings import AuditError, Finding, Report, relative_path
+from normaudit.findings import AuditError, Finding, Gap, Location, Report, relative_path
 
 SCHEMA = 1
+GAP = "not-audited"  # an entry for a gap has this before the rule that the gap decides
 
 
 class Entry(NamedTuple):
@@ -42,6 +43,10 @@ def to_text(entries: Sequence[Entry]) -> str:
     return json.dumps({"schema": SCHEMA, "findings": [entry._asdict() for entry in ordered]}, indent=2) + "\n"
 
 
+def _path(location: Location | None, root: Path) -> str | None:
+    return relative_path(location.file, root) if location else None
+
+
 def updated(
     old: Sequence[Entry], report: Report, root: Path, scope: Sequence[Path], is_selected: Callable[[str], bool]
 ) -> list[Entry]:
@@ -49,9 +54,14 @@ def updated(
     unfinished = {model.name for model in report.incomplete}
     audited = {model.name for model in report.models} - unfinished
     scanned = {Path(m.location.file) for m in report.models if m.location}
-    fresh = [
-        Entry(f.fingerprint(root), f.rule, f.model, relative_path(f.location.file, root) if f.location else None)
-        for f in report.findings
+    fresh = [Entry(f.fingerprint(root), f.rule, f.model, _path(f.location, root)) for f in report.findings]
+    fresh += [
+        Entry(
+            gap.fingerprint(model.name, root), f"{GAP}:{rule}", model.name, _path(gap.location or model.location, root)
+        )
+        for model in report.models
+        for gap in model.gaps
+        for rule in gap.rules
     ]
     scanned |= {root / entry.file for entry in fresh if entry.file}
 
@@ -60,6 +70,9 @@ def updated(
         if not file.exists():
             return True
         in_scope = any(map(file.is_relative_to, scope)) and not unfinished
+        if entry.rule.startswith(GAP):
+            looked_at = any(model.name == entry.model and model.status != "failed" for model in report.models)
+            return is_selected(entry.rule.partition(":")[2]) and (looked_at or in_scope)
         return is_selected(entry.rule) and (in_scope or (entry.model in audited and file in scanned))
 
     return fresh + [entry for entry in old if entry not in fresh and not was_looked_for(entry)]
@@ -73,4 +86,11 @@ def applied(entries: Sequence[Entry], report: Report, root: Path) -> Report:
         return known[finding.fingerprint(root)] >= 0
 
     report, count = report.without(dropped)
-    return replace(report, baselined=count)
+    decided = {(entry.fingerprint, entry.rule) for entry in entries}
+
+    def marked(gap: Gap, model: str) -> Gap:
+        fingerprint = gap.fingerprint(model, root)
+        return replace(gap, accepted=bool(gap.rules) and all((fingerprint, f"{GAP}:{r}") in decided for r in gap.rules))
+
+    models = tuple(replace(m, gaps=tuple(marked(gap, m.name) for gap in m.gaps)) for m in report.models)
+    return replace(report, models=models, baselined=count)

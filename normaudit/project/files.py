@@ -91,7 +91,7 @@ def read_source(path: Path) -> str:
         raise AuditError(f"cannot read the file: {error}", start) from None
 
 
-def parse(path: Path, text: str) -> ast.Module:
+def parse(path: Path, text: str | bytes) -> ast.Module:
     try:
         return ast.parse(text, str(path))
     except (SyntaxError, ValueError) as error:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from normaudit.catalogue import NOTICES, RULES, STALE_SUPPRESSION, UNKNOWN_BATCH_SIZE, unknown_name
-from normaudit.findings import AuditError, Finding, Location, Report, Severity
+from normaudit.findings import AuditError, Finding, Location, ModelReport, Report, Severity
 from normaudit.project.files import parse, read_source
 
 _COMMENT = re.compile(r"#\s*normaudit\s*:\s*ignore\b\s*(?:\[([^\]]*)\])?")
@@ -45,7 +45,11 @@ def selected(
         kept = (finding for finding in findings if is_selected(select, ignore, finding.rule))
         return tuple(replace(finding, severity=severity.get(finding.rule, finding.severity)) for finding in kept)
 
-    models = tuple(replace(model, findings=graded(model.findings)) for model in report.models)
+    def narrowed(model: ModelReport) -> ModelReport:
+        gaps = [replace(g, rules=tuple(r for r in g.rules if is_selected(select, ignore, r))) for g in model.gaps]
+        return replace(model.with_gaps(gaps) if gaps else model, findings=graded(model.findings))
+
+    models = tuple(map(narrowed, report.models))
     return replace(report, models=models, notices=graded(report.notices))
 
 

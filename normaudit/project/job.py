@@ -1,4 +1,4 @@
-"""One script to rehearse, and the models wanted from it."""
+"""One script to run dry, and the models wanted from it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from normaudit.findings import Fact, Location
+from normaudit.findings import Fact, Gap, Location
 from normaudit.options import Options
 from normaudit.project.candidates import Candidate
 from normaudit.project.index import Project, nearness
@@ -21,7 +21,16 @@ class Steering:
     alternatives: Mapping[str, str] = field(default_factory=dict)
     configs: tuple[Path, ...] = ()  # those that name the model
     any_config: Path | None = None
-    documented: tuple[str, ...] = ()  # a launch command
+    commands: tuple[tuple[str, ...], ...] = ()  # that launch the script, the nearest first
+    documented_at: Location | None = None
+
+    @property
+    def documented(self) -> tuple[str, ...]:
+        return self.commands[0] if self.commands else ()
+
+    @property
+    def is_scripted(self) -> bool:
+        return self.documented_at is not None and self.documented_at.file.endswith(".sh")
 
 
 @dataclass(frozen=True)
@@ -33,16 +42,15 @@ class Job:
     folder: Path  # the working directory that the script expects
     build_rest: frozenset[Candidate] = frozenset()  # to be built on their own if the script does not build them
     as_main: bool = True
-    hasty: bool = False  # stop at the first call of a model, since the code after it did not finish last time
+    stop_at_call: int | None = None  # of a model, since the script crashed after it last time
+    crash: Gap | None = None
+    seconds: float = 120
+    gaps: Mapping[Candidate, Gap] = field(default_factory=dict)  # why an earlier script did not build a model
     devices: Fact = field(default_factory=Fact)
     batch_size: Fact = field(default_factory=Fact)  # of a script that was tried before
     steering: Steering = field(default_factory=Steering)
     crashed: frozenset[Candidate] = frozenset()
     overlay: Mapping[str, bytes] = field(default_factory=dict)  # edited files to run in place of those on disk
-
-    @property
-    def can_retry_hastily(self) -> bool:
-        return self.script is not None and self.as_main and not self.hasty
 
 
 def plan_job(
@@ -78,7 +86,10 @@ def plan_job(
         default=None,
     )
     alternatives = project.alternatives(wanted[0].file, names[0]) if names else {}
-    steering = Steering(names, alternatives, tuple(configs), any_config, tuple(commands[0][2]) if commands else ())
+    place = Location(str(commands[0][0]), commands[0][1]) if commands else None
+    steering = Steering(
+        names, alternatives, tuple(configs), any_config, tuple(tuple(words) for _, _, words in commands), place
+    )
     return Job(
         project.root, script, wanted, options, _working_folder(project, script), devices=devices, steering=steering
     )

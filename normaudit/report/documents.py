@@ -12,12 +12,12 @@ from typing import Any
 from urllib.parse import quote
 
 from normaudit import __version__, catalogue
-from normaudit.findings import Finding, Location, ModelReport, Report, relative_path
+from normaudit.findings import Finding, Gap, Location, ModelReport, Report, Setup, relative_path
 from normaudit.report.text import plain, summary
 
 SCHEMA = 1
 NOT_AUDITED = "not-audited"
-_NOT_AUDITED_TEXT = "A model could not be built or run, so some or all rules were not checked."
+_NOT_AUDITED_TEXT = "A model could not be run, or something about it could not be seen, so some rules were not checked."
 
 
 def dumps(document: Any) -> str:
@@ -55,17 +55,30 @@ def _reason(model: ModelReport) -> str | None:
     return f"{model.failed_at}: {model.reason}" if model.failed_at else model.reason
 
 
-def model_json(model: ModelReport) -> dict[str, Any]:
-    setup = {
-        name: {"value": f.value, "source": f.source and str(f.source), "note": f.note}
-        for name, f in model.setup.items()
+def _setup_json(setup: Setup) -> dict[str, Any]:
+    return {name: {"value": f.value, "source": f.source and str(f.source), "note": f.note} for name, f in setup.items()}
+
+
+def _gap_json(gap: Gap) -> dict[str, Any]:
+    return {
+        "missing": gap.evidence.value,
+        "cause": gap.cause,
+        "rules": gap.rules,
+        **_place(gap.location),
+        "remedy": gap.remedy,
+        "accepted": gap.accepted,
     }
+
+
+def model_json(model: ModelReport) -> dict[str, Any]:
     return {
         "name": model.name,
         **_place(model.location),
         "status": model.status,
         "reason": _reason(model),
-        "setup": setup,
+        "setup": _setup_json(model.setup),
+        "later_phases": list(map(_setup_json, model.later_phases)),
+        "gaps": list(map(_gap_json, model.gaps)),
         "skipped_rules": model.skipped_rules,
         "never_ran": model.never_ran,
     }
@@ -96,6 +109,12 @@ def _entries(report: Report, root: Path) -> Iterator[tuple[Finding, str, str]]:
             model=model.name,
         )
         for model in (*report.incomplete, *report.unused)
+        if model.status == "failed" or model in report.unused
+    ]
+    gaps += [
+        Finding(NOT_AUDITED, gap.severity, gap.message, "", gap.location or model.location, model=model.name)
+        for model in report.models
+        for gap in model.gaps
     ]
     seen: Counter[str] = Counter()
     for finding in (*gaps, *report.findings):
@@ -144,7 +163,7 @@ def to_sarif(report: Report, root: Path) -> str:
     ]
     run = {
         "tool": {"driver": {"name": "normaudit", "version": __version__, "rules": [describe(rule) for rule in rules]}},
-        "invocations": [{"executionSuccessful": not report.incomplete}],
+        "invocations": [{"executionSuccessful": not any(model.fails_gate for model in report.models)}],
         "columnKind": "unicodeCodePoints",
         "results": results,
     }

@@ -13,7 +13,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from normaudit.findings import SEVERITIES, AuditError, Fact, Finding, Location, ModelReport, Report
+from normaudit.findings import SEVERITIES, AuditError, Fact, Finding, Gap, Location, ModelReport, Report
 from normaudit.project.files import read_source
 
 STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
@@ -89,19 +89,49 @@ def _fact(fact: Fact) -> str:
     return "unknown" if value is None else str(value)
 
 
-def _print_model(console: Console, model: ModelReport, verbose: bool) -> None:
-    line(console, (model.name, "bold"), f"  {model.location}" if model.location else "")
-    for name, fact in model.setup.items() if model.status != "failed" else ():
+def _print_facts(console: Console, facts: Iterable[tuple[str, Fact]]) -> None:
+    for name, fact in facts:
         if fact.value is not None or fact.note or name == "batch_size":
             origin = "; ".join(str(part) for part in (fact.source, fact.note) if part)
-            line(console, f"  {name.replace('_', ' '):<13}", _fact(fact), (f"  ({origin})" if origin else "", "dim"))
+            label = "assumed" if name == "stand_ins" else name.replace("_", " ")
+            line(console, f"  {label:<13}", _fact(fact), (f"  ({origin})" if origin else "", "dim"))
+
+
+def _print_gap(console: Console, name: str, gap: Gap) -> None:
+    if not gap.rules:
+        where = f"{gap.location}: " if gap.location else ""
+        line(
+            console,
+            f"  {'not seen':<13}",
+            gap.evidence.value,
+            (f"  (decides no rule here; {where}{gap.cause}; {gap.remedy})", "dim"),
+        )
+        return
+    style, accepted = STYLES[gap.severity], " (in the baseline)" * gap.accepted
+    title = f"{name} was audited only in part{accepted}: {gap.evidence.value} could not be seen"
+    line(console, (gap.severity, style), ": ", (title, "bold"))
+    gutter = excerpt(console, gap.location, style)
+    for label, text in {"cause": gap.cause, "not checked": listed(gap.rules, 6), "help": gap.remedy}.items():
+        line(console, (f"{gutter} = ", "blue"), (f"{label}: ", "bold"), text)
+
+
+def _print_model(console: Console, model: ModelReport, verbose: bool) -> None:
+    line(console, (model.name, "bold"), f"  {model.location}" if model.location else "")
+    if model.status != "failed":
+        _print_facts(console, model.setup.items())
+    for number, phase in enumerate(model.later_phases, 2):
+        line(console, (f" phase {number}", "bold"))
+        _print_facts(
+            console, (pair for pair in phase.items() if pair not in model.setup.items() or pair[0] == "batch_size")
+        )
     if model.never_ran and model.status == "audited":
         line(console, f"  {'never ran':<13}", listed(model.never_ran), ("  (not checked)", "dim"))
     for error in model.passed_over if verbose else ():
-        line(console, f"  {'passed over':<13}", (str(error), "dim"))
-    if model.status != "audited":
-        label = "could not be audited" if model.status == "failed" else "was audited only in part"
-        line(console, ("error", STYLES["error"]), ": ", (f"{model.name} {label}: {model.reason}", "bold"))
+        line(console, f"  {'skipped':<13}", (str(error), "dim"))
+    for gap in sorted(model.gaps, key=lambda gap: bool(gap.rules)):
+        _print_gap(console, model.name, gap)
+    if model.status == "failed":
+        line(console, ("error", STYLES["error"]), ": ", (f"{model.name} could not be audited: {model.reason}", "bold"))
         excerpt(console, model.failed_at, STYLES["error"])
     console.print()
     print_findings(console, sorted(model.findings, key=_worst_first))
@@ -114,7 +144,9 @@ def _worst_first(finding: Finding) -> tuple[int, Location, str]:
 def summary(report: Report) -> str:
     counts = Counter(finding.severity for finding in report.findings)
     found = [f"{counts[level]} {level}{'s' * (counts[level] > 1)}" for level in reversed(SEVERITIES) if counts[level]]
-    total, gaps = len(report.models), len(report.incomplete)
+    total, gaps = len(report.models), sum(model.fails_gate for model in report.models)
+    unscripted = [model for model in report.models if model.status == "audited" and model.skipped_rules]
+    skipped = dict.fromkeys(rule for model in unscripted for rule in model.skipped_rules)
     models = f"{total} model{'s' * (total != 1)}"
     if gaps:
         head = f"{gaps} of {models} could not be fully audited" + (f"; {', '.join(found)}" if found else "")
@@ -125,11 +157,13 @@ def summary(report: Report) -> str:
         for count, why in (
             (report.suppressed, "suppressed"),
             (report.baselined, "in the baseline"),
+            (len(report.incomplete) - gaps, "with a gap that the baseline accepts"),
+            (len(unscripted), f"with no training script, so not checked for {', '.join(skipped)}"),
             (len(report.unused), "unused and not audited"),
         )
         if count
     ]
-    return head + (f" ({', '.join(hidden)})." if hidden else ".")
+    return head + (f" ({'; '.join(hidden)})." if hidden else ".")
 
 
 def print_report(console: Console, report: Report, verbose: bool = False) -> None:

@@ -155,7 +155,7 @@ def _rewrite_forward(module: nn.Module, changes: list[SetArgument | SwapActivati
         for training in (False, True):
             with in_mode(module, training):
                 graphs.append(ShallowTracer().trace(module))
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001  (the user's code can raise anything)
         raise Unsafe(
             f"torch.fx cannot trace {name}.forward ({type(error).__name__}); "
             "`normaudit fix` on the file can make this edit"

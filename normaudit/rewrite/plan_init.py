@@ -47,8 +47,9 @@ def _suited(layer: Op, weight: Op, activation: Op | None, strength: float) -> st
     return f"nn.init.normal_({{w}}, std={gain:.3g} / {{w}}[0].numel() ** 0.5)"
 
 
-def reinitialize(examination: Examination, finding: Finding, ops: list[Op], strength: float) -> list[Reinitialize]:
-    assert finding.remedy
+def reinitialize(
+    examination: Examination, finding: Finding, ops: list[Op], strength: float, vanishes: bool
+) -> list[Reinitialize]:
     if finding.rule == "uninitialized-parameter":
         return [_first_values(examination, parameter, finding) for parameter in ops]
     if finding.evidence.get("value") == 0 and any(other in ops for other in downstream(ops[0], is_weightless)):
@@ -57,12 +58,12 @@ def reinitialize(examination: Examination, finding: Finding, ops: list[Op], stre
     changes = []
     for layer in ops:
         weights = weights_of(layer)
-        if examination.is_pretrained(layer) or examination.is_trained:
+        if examination.is_pretrained(layer) or examination.is_trained(layer):
             raise Unsafe("a new init would wipe out trained weights")
         is_computed = len(weights) > 1 or any(layer.weight and w.numel != layer.weight.numel for w in weights)
         if is_computed and layer.kind is not Kind.RECURRENT:
             raise Unsafe("the weight is computed from several parameters, as under weight normalization")
-        activation = activation_after(layer) or (usual if finding.remedy.details.get("vanishes") else None)
+        activation = activation_after(layer) or (usual if vanishes else None)
         changes += [_change(weight, _suited(layer, weight, activation, strength), finding) for weight in weights]
         bias = bias_of(layer)
         if bias and examination.weights(bias).rms > 0.3:

@@ -11,6 +11,7 @@ from torch import nn
 from normaudit.findings import Finding
 from normaudit.nn.swap import group_norm, run_children
 from normaudit.probe.examination import Examination
+from normaudit.remedies import ReplaceNorm
 from normaudit.rewrite.changes import NormKind, SwapNorm, Unsafe
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import has_learnt_statistics, is_synchronised
@@ -31,24 +32,19 @@ def norm_calls(examination: Examination) -> dict[str, list[Op]]:
     return calls
 
 
-def mildest(examination: Examination, finding: Finding, module: Any, calls: list[Op]) -> str:
-    assert finding.remedy
-    setup, details = examination.setup, finding.remedy.details
+def mildest(examination: Examination, repair: ReplaceNorm, module: Any, calls: list[Op]) -> str:
+    setup = examination.setup
     if isinstance(module, BatchNorm) and module.track_running_stats:
         unsure = examination.may_be_fresh(module)
-        if (loaded_at(module) and not unsure) or has_learnt_statistics(module) or details.get("freeze"):
+        if (loaded_at(module) and not unsure) or has_learnt_statistics(module) or repair.freeze:
             return "frozen"
-        pooled = (setup.batch_size.value or 0) * (setup.devices.value or 0) > examination.thresholds.small_batch
-        helped = (finding.rule == "bn-contrastive" and not details["queue"]) or (
-            finding.rule == "bn-small-batch" and pooled
-        )
-        if helped and setup.parallel.value == "DistributedDataParallel" and not is_synchronised(module):
+        if repair.pooling_helps and setup.parallel.value == "DistributedDataParallel" and not is_synchronised(module):
             return "sync"
         if unsure:
             raise Unsafe("the checkpoint was not read and covers only some layers, so this one may have no statistics")
     if len(calls[0].shape) == 2 and not any(op.weight for op in upstream(calls[0])):
         raise Unsafe("it standardizes the raw features, which no per-sample norm can do")
-    return "ln" if details.get("per_position") or len(calls[0].shape) == 2 else "gn"
+    return "ln" if repair.per_position or len(calls[0].shape) == 2 else "gn"
 
 
 def swap(
@@ -134,7 +130,7 @@ def fused_functions(module: Any, call: Op) -> tuple[str, ...]:
             twin.training = training
             try:
                 same = torch.allclose(twin(values.clone()), _as_plain(twin, values, fused), atol=1e-4, rtol=1e-3)
-            except Exception:
+            except Exception:  # noqa: BLE001  (the user's code can raise anything)
                 same = False
             if not same and (training == module.training or not training):
                 raise Unsafe(f"{type(module).__name__} does more than BatchNorm and an activation")

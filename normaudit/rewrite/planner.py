@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,17 @@ from normaudit.nn.recurrent import LAYER_NORMALIZED
 from normaudit.probe.examination import Examination
 from normaudit.probe.experiments import in_mode
 from normaudit.project.readers import ORDER_ONLY, VALUES_AND_ORDER
+from normaudit.remedies import (
+    DropLastBatch,
+    PassArgument,
+    Redraw,
+    RemoveActivation,
+    Repair,
+    ReplaceActivation,
+    ReplaceNorm,
+    ScaleBranches,
+    ZeroBias,
+)
 from normaudit.rewrite import plan_free, plan_init, plan_norms
 from normaudit.rewrite.changes import (
     Calibrate,
@@ -24,7 +35,6 @@ from normaudit.rewrite.changes import (
     NormalizeRecurrent,
     Part,
     Plan,
-    Reinitialize,
     SetArgument,
     SwapActivation,
     SwapNorm,
@@ -103,7 +113,7 @@ class Planner:
     def repairs(self, findings: Iterable[Finding]) -> Plan:
         def swaps_first(finding: Finding) -> tuple[bool, bool]:
             remedy = finding.remedy
-            return not (remedy and remedy.action == "replace_norm"), finding.rule not in (
+            return not (remedy and isinstance(remedy.repair, ReplaceNorm)), finding.rule not in (
                 "norm-sequence-leak",
                 "bn-recurrent",
                 "bn-shared-domains",
@@ -120,13 +130,37 @@ class Planner:
                     continue
                 ops = [self.examination.trace.ops[index] for index in finding.remedy.ops]
                 taken = set(map(_target, self.plan.changes))
-                for change in getattr(self, f"_{finding.remedy.action}")(finding, ops):
+                for change in self._changes_for(finding, finding.remedy.repair, ops):
                     if _target(change) not in taken:
                         taken.add(_target(change))
                         self.plan.changes.append(change)
             except Unsafe as reason:
                 self.plan.decline(str(reason), finding)
         return self._with_notes()
+
+    def _changes_for(self, finding: Finding, repair: Repair, ops: list[Op]) -> Sequence[Change]:
+        match repair:
+            case ReplaceNorm():
+                return self._replace_norm(finding, repair, ops)
+            case DropLastBatch():
+                return self._drop_last(finding)
+            case PassArgument():
+                return self._set_argument(finding, repair, ops)
+            case RemoveActivation():
+                return self._remove_activation(finding, ops)
+            case ReplaceActivation(is_output):
+                last = "softplus" if is_output else "leaky_relu"
+                return [
+                    c
+                    for op in ops
+                    for c in self._activation_change(finding, op, last if op is ops[-1] else "leaky_relu")
+                ]
+            case ZeroBias():
+                return plan_init.zero_biases(finding, ops)
+            case ScaleBranches():
+                return plan_init.scale_branches(self.examination, finding, ops)
+            case Redraw(vanishes):
+                return self._init(finding, vanishes, ops)
 
     def _swapped(self, paths: Iterable[str], including_sync: bool = False) -> bool:
         swapped = {c.path for c in self.plan.changes if isinstance(c, SwapNorm) and (including_sync or c.to != "sync")}
@@ -147,11 +181,11 @@ class Planner:
         )
         return list(dict.fromkeys([*paths, *mates]))
 
-    def _replace_norm(self, finding: Finding, ops: list[Op]) -> list[Change]:
+    def _replace_norm(self, finding: Finding, repair: ReplaceNorm, ops: list[Op]) -> list[Change]:
         examination = self.examination
         if any(op.kind is not Kind.NORM for op in ops):
             raise Unsafe("the norm is written by hand")
-        kinds = {op.path: plan_norms.mildest(examination, finding, op.module, [op]) for op in ops}
+        kinds = {op.path: plan_norms.mildest(examination, repair, op.module, [op]) for op in ops}
         usual = next(iter(kinds.values()))
         paths = list(kinds) if usual == "frozen" else self._line_mates(kinds)
         return [
@@ -161,7 +195,7 @@ class Planner:
             for p in paths
         ]
 
-    def _drop_last(self, finding: Finding, ops: list[Op]) -> list[Change]:
+    def _drop_last(self, finding: Finding) -> list[Change]:
         loader = self.examination.setup.drop_last.source
         if self._swapped(finding.modules):
             return []
@@ -169,10 +203,8 @@ class Planner:
             raise Unsafe("the loader is not part of the model")
         return [DropLast(finding=finding, loader=loader)]
 
-    def _set_argument(self, finding: Finding, ops: list[Op]) -> list[Change]:
-        assert finding.remedy
-        details = finding.remedy.details
-        name = details["name"]
+    def _set_argument(self, finding: Finding, repair: PassArgument, ops: list[Op]) -> list[Change]:
+        name = repair.name
         if name == "bias" and self._swapped(user.path for op in ops for user in consumers(op)):
             return []  # the bias is redundant only before BatchNorm
         if name == "bias" and any(self._swapped([user.path]) for op in ops for user in consumers(op)):
@@ -193,10 +225,10 @@ class Planner:
                     path=op.path,
                     finding=finding,
                     name=name,
-                    value=details["value"],
+                    value=repair.value,
                     old=getattr(op.module, name, None) if in_layer and name != "bias" else None,
                     position=names.index(name) if name in names else None,
-                    remove=details.get("remove", False),
+                    remove=repair.remove,
                     call=None if in_layer else self._call(op),
                 )
             )
@@ -230,7 +262,7 @@ class Planner:
         return [SwapActivation(path=path, finding=finding, old=op.name, to=to) for path in paths]
 
     def _remove_activation(self, finding: Finding, ops: list[Op]) -> list[Change]:
-        if self.examination.is_trained and finding.rule != "double-squash":
+        if self.examination.is_trained(ops[0]) and finding.rule != "double-squash":
             self.plan.notes.append("The weights were trained with this ReLU, so fine-tune after removing it.")
         changes: list[Change] = []
         for op in ops:
@@ -248,21 +280,7 @@ class Planner:
             changes += [replace(c, gives_logits=gives_logits) for c in self._activation_change(finding, op, None)]
         return changes
 
-    def _swap_activation(self, finding: Finding, ops: list[Op]) -> list[Change]:
-        assert finding.remedy
-        to = "softplus" if finding.remedy.details.get("output") else "leaky_relu"
-        last = ops[-1]
-        return [c for op in ops for c in self._activation_change(finding, op, to if op is last else "leaky_relu")]
-
-    def _zero_bias(self, finding: Finding, ops: list[Op]) -> list[Reinitialize]:
-        return plan_init.zero_biases(finding, ops)
-
-    def _scale_branches(self, finding: Finding, ops: list[Op]) -> list[Reinitialize]:
-        return plan_init.scale_branches(self.examination, finding, ops)
-
-    def _init(self, finding: Finding, ops: list[Op]) -> list[Change]:
-        assert finding.remedy
-        vanishes = finding.remedy.details.get("vanishes")
+    def _init(self, finding: Finding, vanishes: bool, ops: list[Op]) -> list[Change]:
         if vanishes:  # the layers after the run's last activation were built the same way
             whole = next((run.layers for run in self.examination.runs if run.layers[: len(ops)] == tuple(ops)), ops)
             ops = [*ops, *(op for op in whole[len(ops) :] if type(op.module) is type(ops[-1].module))]
@@ -277,7 +295,7 @@ class Planner:
             and not (is_gate(a) or self.examination.is_returned(a))
         ]
         strength = 1.0 if self.effort == "suited" or sigmoids or not vanishes else 1.15
-        changes: list[Change] = [*plan_init.reinitialize(self.examination, finding, ops, strength)]
+        changes: list[Change] = [*plan_init.reinitialize(self.examination, finding, ops, strength, vanishes)]
         changes += [change for op in sigmoids for change in self._activation_change(finding, op, "tanh")]
         if self.effort == "calibrated":
             changes.append(Calibrate(finding=finding, weights=tuple(w.path for op in ops for w in weights_of(op)[:1])))

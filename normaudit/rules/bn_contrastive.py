@@ -1,8 +1,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from normaudit.findings import Evidence
 from normaudit.probe.examination import Examination
-from normaudit.rules.hit import Hit, lines_of
+from normaudit.remedies import ReplaceNorm
+from normaudit.rules.rule import Hit, Rule, has_batch_norm, lines_of
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import is_synchronised, live_batch_norms
 from normaudit.trace.objective import Negatives
@@ -48,9 +50,16 @@ def check(examination: Examination) -> Iterator[Hit]:
             advice,
             evidence,
             related,
-            "replace_norm",
-            {"queue": bool(negatives and negatives.queue)},
+            ReplaceNorm(pooling_helps=not (negatives and negatives.queue)),
         )
+
+
+def _depends_on_loss(examination: Examination) -> bool:
+    """On one device only a queue leaks, and the model would hold that."""
+    setup = examination.setup
+    local = [op for op in live_batch_norms(examination.trace) if not is_synchronised(op.module)]
+    known = examination.negatives or setup.contrastive.value or setup.loss.value
+    return bool(local) and setup.several_devices and not known
 
 
 def _shared_batch(examination: Examination, negatives: Negatives, norms: list[Op]) -> str | None:
@@ -60,7 +69,7 @@ def _shared_batch(examination: Examination, negatives: Negatives, norms: list[Op
     if negatives.shuffled and examination.setup.parallel.value and examination.setup.devices.value != 1:
         return None
     if queue not in examination.trace.ops:  # the script computes the loss
-        passes = examination.subject.step.passes
+        passes = examination.subject.training.passes
         return (
             "batch"
             if passes == 2 or (passes == 1 and len({op.grad_enabled for op in norms}) == 2 and not negatives.shuffled)
@@ -89,3 +98,8 @@ def _shared_batch(examination: Examination, negatives: Negatives, norms: list[Op
     if len(rows) < 2 or rows[0] != rows[1] or len(rows[0]) < 2:
         return None
     return "batch" if len(rows[0]) == examination.example.batch else "sub-batch"
+
+
+RULE = Rule(
+    "bn-contrastive", check, needs={Evidence.LOSS: _depends_on_loss, Evidence.MODES: has_batch_norm}, needs_script=True
+)

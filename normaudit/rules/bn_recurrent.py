@@ -1,9 +1,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from normaudit.findings import Evidence
 from normaudit.probe.examination import Examination
+from normaudit.remedies import ReplaceNorm
 from normaudit.rules.batch_statistics import calls_sharing_statistics, statistics_gap
-from normaudit.rules.hit import Hit, short
+from normaudit.rules.rule import Hit, Rule, has_batch_norm, short
 from normaudit.trace.graph import Op
 from normaudit.trace.queries import descends, downstream, is_weightless, upstream, weights_of
 
@@ -25,13 +27,13 @@ def check(examination: Examination) -> Iterator[Hit]:
             )
             evidence = {"steps": len(calls), "gap": gap}
             yield Hit(
-                "warning", examination.place(first), calls, cause, _ADVICE, evidence, [first.location], "replace_norm"
+                "warning", examination.place(first), calls, cause, _ADVICE, evidence, [first.location], ReplaceNorm()
             )
-        elif examination.subject.step.fed_back and len(calls) == 1:
+        elif examination.subject.training.fed_back and len(calls) == 1:
             cause = (
                 "the training loop feeds the model its own output, and one set of running statistics serves every step"
             )
-            yield Hit("warning", examination.place(first), calls, cause, _ADVICE, {}, [first.location], "replace_norm")
+            yield Hit("warning", examination.place(first), calls, cause, _ADVICE, {}, [first.location], ReplaceNorm())
 
 
 def _is_recurrence(calls: list[Op]) -> bool:
@@ -56,3 +58,6 @@ def _is_recurrence(calls: list[Op]) -> bool:
     if first is None or second is None or first is second:
         return False
     return any(op.weight and descends(second, op) for op in downstream(first, lambda op: op.index < second.index))
+
+
+RULE = Rule("bn-recurrent", check, needs={Evidence.MODES: has_batch_norm}, explains=("bn-shared-domains",))

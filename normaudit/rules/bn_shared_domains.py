@@ -1,9 +1,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from normaudit.findings import Evidence
 from normaudit.probe.examination import Examination
+from normaudit.remedies import ReplaceNorm
 from normaudit.rules.batch_statistics import calls_sharing_statistics, statistics_gap
-from normaudit.rules.hit import Hit, short
+from normaudit.rules.rule import Hit, Rule, has_batch_norm, short
 from normaudit.trace.graph import Op
 from normaudit.trace.queries import upstream
 from normaudit.trace.table import Kind
@@ -29,7 +31,7 @@ def check(examination: Examination) -> Iterator[Hit]:
                 "give each input its own BatchNorm, or use GroupNorm",
                 {"calls": len(calls), "gap": gap},
                 [call.location for call in calls],
-                "replace_norm",
+                ReplaceNorm(),
             )
 
 
@@ -40,3 +42,6 @@ def _may_be_chance(calls: list[Op], examination: Examination) -> bool:
         return False
     sizes = [stats.mean_square for group in inputs for op in group if (stats := examination.stats(op))]
     return not sizes or max(sizes) < 9 * min(sizes)
+
+
+RULE = Rule("bn-shared-domains", check, needs={Evidence.MODES: has_batch_norm})

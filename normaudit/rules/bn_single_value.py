@@ -1,17 +1,24 @@
 from collections.abc import Iterator
 
-from normaudit.findings import Severity
+from normaudit.findings import Evidence, Severity
 from normaudit.probe.examination import Examination
+from normaudit.remedies import DropLastBatch, ReplaceNorm
 from normaudit.rules.batch_statistics import positions, samples_seen
-from normaudit.rules.hit import Hit, lines_of
+from normaudit.rules.rule import Hit, Rule, lines_of
 from normaudit.trace.norms import is_synchronised, live_batch_norms
 
 _CRASH = "and torch raises 'Expected more than 1 value per channel'"
 
 
+def _has_one_value_per_sample(examination: Examination) -> bool:
+    return any(positions(op) == 1 for op in live_batch_norms(examination.trace))
+
+
 def check(examination: Examination) -> Iterator[Hit]:
     setup = examination.setup
     batch, size = setup.batch_size.value, setup.dataset_size.value
+    training = examination.subject.training
+    reaches_model = training.single_remainder or not training.observed
     for op in live_batch_norms(examination.trace):
         samples = samples_seen(op, examination)
         if (
@@ -32,9 +39,9 @@ def check(examination: Examination) -> Iterator[Hit]:
                 "use GroupNorm or LayerNorm here",
                 {"batch_size": batch},
                 related,
-                "replace_norm",
+                ReplaceNorm(),
             )
-        elif acting := examination.subject.step.single_at:
+        elif acting := training.single_at:
             cause = (
                 "the script calls the model on one sample in train mode, so this "
                 f"BatchNorm sees one value per channel {_CRASH}"
@@ -47,9 +54,9 @@ def check(examination: Examination) -> Iterator[Hit]:
                 "call eval() first, or use LayerNorm",
                 {"batch_size": 1},
                 [acting],
-                "replace_norm",
+                ReplaceNorm(),
             )
-        elif setup.drop_last.value is False and (size is None or size % batch == 1):
+        elif setup.drop_last.value is False and (size is None or (size % batch == 1 and reaches_model)):
             if size:
                 cause = (
                     f"{size} samples in batches of {batch} leave a last batch of 1, so this "
@@ -65,5 +72,20 @@ def check(examination: Examination) -> Iterator[Hit]:
             )
             evidence = {"batch_size": batch, "dataset_size": size}
             yield Hit(
-                severity, place, [op], cause, "pass drop_last=True to the DataLoader", evidence, related, "drop_last"
+                severity,
+                place,
+                [op],
+                cause,
+                "pass drop_last=True to the DataLoader",
+                evidence,
+                related,
+                DropLastBatch(),
             )
+
+
+RULE = Rule(
+    "bn-single-value",
+    check,
+    needs=dict.fromkeys((Evidence.BATCH, Evidence.MODES), _has_one_value_per_sample),
+    needs_script=True,
+)

@@ -2,10 +2,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
+from normaudit.findings import Evidence
 from normaudit.probe.examination import Examination
 from normaudit.probe.weights import set_at
-from normaudit.rules.hit import Hit, plural, short
+from normaudit.remedies import Redraw, RemoveActivation, Repair, ReplaceActivation, ZeroBias
 from normaudit.rules.init_advice import used_init
+from normaudit.rules.rule import Hit, Rule, always, plural, returns_unread, short
 from normaudit.trace.activations import title_of
 from normaudit.trace.graph import Op
 from normaudit.trace.queries import bias_of, consumers, downstream, feeding_layers, producers, weights_of
@@ -40,6 +42,13 @@ def _is_last(op: Op) -> bool:
     return not any(other.weight or other.kind is Kind.PRODUCT for other in downstream(op))
 
 
+def _may_clip_logits(examination: Examination) -> bool:
+    """Features also end in a ReLU, but not straight after a linear layer with no norm."""
+    last = examination.trace.layers[-1:]
+    is_head = any(op.kind is Kind.LINEAR and any(u.has(Trait.RECTIFIER) for u in consumers(op)) for op in last)
+    return is_head and returns_unread(Trait.RECTIFIER)(examination)
+
+
 def _clipped_logits(op: Op, examination: Examination) -> Hit | None:
     if not op.has(Trait.RECTIFIER) or not feeding_layers(op):
         return None
@@ -56,14 +65,14 @@ def _clipped_logits(op: Op, examination: Examination) -> Hit | None:
         "remove the ReLU after the last layer",
         {"dead": zeros},
         [use.location, op.location],
-        "remove_activation",
+        RemoveActivation(),
     )
 
 
 def _is_narrow(op: Op, examination: Examination) -> bool:
     layer = op.source
     plain = layer.weight is not None and layer.weight.kind is Kind.PARAMETER and layer.kind in (Kind.LINEAR, Kind.CONV)
-    fresh = not examination.is_trained and plain and not examination.is_pretrained(layer)
+    fresh = not examination.is_trained(op) and plain and not examination.is_pretrained(layer)
     return (
         fresh
         and op.has(Trait.RECTIFIER)
@@ -101,7 +110,7 @@ def _has_negative_bias(op: Op, examination: Examination) -> bool:
 def _dead_layer(op: Op, examination: Examination) -> Hit | None:
     limits, share, before = examination.thresholds, examination.measured[op].dead, examination.stats(op.source)
     limit = limits.dead
-    if examination.is_trained:
+    if examination.is_trained(op):
         limit = (
             limits.dead_trained
             if examination.subject.options.data is not None
@@ -115,7 +124,7 @@ def _dead_layer(op: Op, examination: Examination) -> Hit | None:
         and before.mean < -2.5 * math.sqrt(before.variance)
         and op.has(Trait.RECTIFIER)
     )
-    if before is None or not (share >= limit or (buried and not examination.is_trained)) or not op.channels:
+    if before is None or not (share >= limit or (buried and not examination.is_trained(op))) or not op.channels:
         return None
     scale = op.source.arg("weight") if op.source.kind is Kind.NORM else None
     if before.mean_square == 0:
@@ -144,24 +153,24 @@ def _dead_layer(op: Op, examination: Examination) -> Hit | None:
     if op.has(Trait.FADES) and before.mean > -3:
         return None  # tiny inputs, not a dead layer
     layer = layers[-1] if layers else op.source
-    action: str | None = "swap_activation"
+    repair: Repair | None = ReplaceActivation()
     place, advice = examination.place(layer), "use LeakyReLU, or normalize before it"
-    if examination.is_trained:
-        cause, advice, action = "training", "lower the learning rate or use LeakyReLU, and train again", None
+    if examination.is_trained(op):
+        cause, advice, repair = "training", "lower the learning rate or use LeakyReLU, and train again", None
     elif _has_negative_bias(op, examination) and (found := _bias_before(op)):
-        cause, place, advice, action = (
+        cause, place, advice, repair = (
             f"a bias of {short(examination.weights(found[1]).mean)}",
             set_at(*found),
             "start the bias at zero",
-            "zero_bias",
+            ZeroBias(),
         )
         layer = found[0]
     elif layer.weight:
-        cause, place, advice, action = (
+        cause, place, advice, repair = (
             used_init(layer, examination),
             set_at(layer),
             'use kaiming_normal_(weight, nonlinearity="relu") and a zero bias',
-            "init",
+            Redraw(),
         )
     else:
         cause = "its input"
@@ -173,12 +182,12 @@ def _dead_layer(op: Op, examination: Examination) -> Hit | None:
     return Hit(
         "error" if share >= limits.dead or buried else "warning",
         place,
-        [op if action == "swap_activation" else layer],
+        [op if isinstance(repair, ReplaceActivation) else layer],
         f"{cause} leaves {silent}, where they get no gradient to recover with",
         advice,
         {"dead": share, "units": op.units},
         [examination.place(op), examination.place(layer)],
-        action,
+        repair,
         onset=op,
         modules=list(dict.fromkeys([layer.path, op.path])) if op.path else [layer.path],
     )
@@ -209,8 +218,12 @@ def _seed_risk(narrow: dict[Op, Op], examination: Examination) -> Iterator[Hit]:
         else "widen the layer, or use LeakyReLU",
         {"chance": chance, "units": worst.units},
         [place for layer in risky for place in (examination.place(layer), examination.place(narrow[layer]))],
-        "swap_activation",
-        {"output": is_output[worst]},
+        ReplaceActivation(is_output[worst]),
         narrow[worst] if dead_now else None,
         [layer.path for layer in risky],
     )
+
+
+RULE = Rule(
+    "dead-relu", check, needs={Evidence.WEIGHTS: always, Evidence.VALUES: always, Evidence.LOSS: _may_clip_logits}
+)

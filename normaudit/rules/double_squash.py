@@ -1,7 +1,9 @@
 from collections.abc import Iterator
 
+from normaudit.findings import Evidence
 from normaudit.probe.examination import Examination
-from normaudit.rules.hit import Hit
+from normaudit.remedies import RemoveActivation
+from normaudit.rules.rule import Hit, Rule, returns_unread
 from normaudit.trace.table import Kind, Trait
 
 
@@ -23,6 +25,9 @@ def check(examination: Examination) -> Iterator[Hit]:
                     f"remove the {op.name} and pass logits",
                     {"loss": use.spec.name},
                     [use.location, op.location],
-                    "remove_activation",
+                    RemoveActivation(),
                 )
                 break
+
+
+RULE = Rule("double-squash", check, needs={Evidence.LOSS: returns_unread(Trait.GATE)}, needs_script=True)

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from normaudit.probe.examination import Examination
-from normaudit.rules.hit import Hit, short
+from normaudit.rules.rule import Hit, Rule, short
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import live_batch_norms
 from normaudit.trace.queries import is_weightless, upstream
@@ -42,3 +42,6 @@ def _dropout_before(norm: Op) -> tuple[Op, bool] | None:
             if op.kind is Kind.DROPOUT and op.arg("training", True) and op.arg("p", 0.5) > 0 and "alpha" not in op.name:
                 return op, direct
     return None
+
+
+RULE = Rule("dropout-before-bn", check)

@@ -1,44 +1,25 @@
-"""Runs the rules on a model, and reports each root cause once."""
+"""Runs the rules on a model, reports each root cause once, and says which rules each gap decides."""
 
 from __future__ import annotations
 
 import importlib
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from normaudit.catalogue import RULES, STALE_SETTING, UNKNOWN_BATCH_SIZE
-from normaudit.findings import SEVERITIES, AuditError, Fact, Finding, Location, ModelReport, Remedy
-from normaudit.load.subject import Subject
+from normaudit.findings import SEVERITIES, AuditError, Evidence, Fact, Finding, Gap, Location, ModelReport
+from normaudit.probe import gaps as probe_gaps
 from normaudit.probe.examination import Examination
-from normaudit.probe.examine import examine, first_undefined
-from normaudit.rules.hit import Hit
-from normaudit.trace.graph import Op
-from normaudit.trace.norms import live_batch_norms
+from normaudit.probe.examine import examine
+from normaudit.probe.subject import Subject
+from normaudit.remedies import Remedy
+from normaudit.rules.rule import Hit, Rule, has_batch_statistics
 from normaudit.trace.queries import descends
 
-_CHECKS = {rule: importlib.import_module(f"normaudit.rules.{rule.replace('-', '_')}").check for rule in RULES}
-# These hold for a model's parts run alone on guessed inputs.
-_STRUCTURAL = ("bn-small-batch", "norm-argument", "norm-train-eval-gap", "redundant-bias", "uninitialized-parameter")
-_ABOUT_INIT = (
-    "saturated-activation",
-    "init-mismatch",
-    "init-symmetry",
-    "residual-explosion",
-    "uninitialized-parameter",
-)
-# Where two faults start at the same place, the earlier in this list is the cause.
-_CAUSE_ORDER = (
-    "input-not-normalized",
-    "norm-degenerate",
-    "init-symmetry",
-    "residual-explosion",
-    "saturated-activation",
-)
-# A finding of the first rule explains one of the others on the same layer.
-_EXPLAINS = {"norm-train-eval-gap": ("bn-shared-domains",), "bn-recurrent": ("bn-shared-domains",)}
+ALL: list[Rule] = [importlib.import_module(f"normaudit.rules.{name.replace('-', '_')}").RULE for name in RULES]
+Hits = list[tuple[Rule, Hit]]
 
 
 def audit(subject: Subject) -> ModelReport:
@@ -52,9 +33,8 @@ def audit(subject: Subject) -> ModelReport:
             "failed",
             error.message,
             subject.setup,
-            (),
-            error.location,
-            RULES,
+            failed_at=error.location,
+            skipped_rules=RULES,
             passed_over=subject.passed_over,
             definition=subject.definition,
         )
@@ -62,47 +42,78 @@ def audit(subject: Subject) -> ModelReport:
 
 def judge(examination: Examination) -> ModelReport:
     subject = examination.subject
-    obstacle, skipped = _unchecked(examination)
-    rules = [rule for rule in RULES if rule not in skipped and not (examination.is_trained and rule in _ABOUT_INIT)]
-    hits = _root_causes([(rule, hit) for rule in rules for hit in _CHECKS[rule](examination)])
-    findings = _merged(hits, examination)
-
-    norms = live_batch_norms(examination.trace)
-    if norms and subject.setup.batch_size.value is None:
-        cause = "the model has BatchNorm and its batch size is unknown, so bn-small-batch was not checked"
-        advice = "pass --batch-size, the samples per device in one forward pass"
-        findings.append(Finding(UNKNOWN_BATCH_SIZE, "note", cause, advice, subject.location, model=subject.name))
-    if not obstacle and not any(f.reaches("warning") for f in findings) and (first := _spoiled_output(examination)):
-        obstacle, skipped = _gives_nan(first, examination), [*_ABOUT_INIT, "dead-relu"]
-
+    gaps = [_with_rules(gap, examination) for gap in (*probe_gaps.before_rules(examination), *subject.gaps)]
+    hits: Hits = []
+    for rule in ALL:
+        if not any(rule.name in gap.rules and _misleads(gap, rule) for gap in gaps):
+            try:
+                hits += [(rule, hit) for hit in rule.check(examination) if _stands(rule, hit, examination)]
+            except AuditError as error:
+                remedy = "make the model's backward pass and eval mode work"
+                gaps.append(Gap(Evidence.EXPERIMENT, error.message, error.location, remedy, (rule.name,)))
+    findings = _merged(_root_causes(hits), examination)
     never_ran = _never_ran(examination)
-    if not obstacle and (path := next((path for path in never_ran if path in subject.failed_parts), None)):
-        error = subject.failed_parts[path]
-        obstacle, skipped = AuditError(f"{path} could not be run ({error.message})", error.location), list(RULES)
+    if not any(gap.rules for gap in gaps):
+        explained = any(finding.reaches("warning") for finding in findings)
+        gaps += [_with_rules(gap, examination) for gap in probe_gaps.after_rules(examination, never_ran, explained)]
 
     setup = subject.setup
     if examination.negatives and not setup.contrastive.value:
         setup = replace(setup, contrastive=Fact(True, examination.negatives.location))
-    missed = ", ".join(skipped) if len(skipped) < len(RULES) else "that part"
-    reason = f"{obstacle.message}. Not checked: {missed}" if obstacle else None
-    if subject.doubt and not examination.obstacle:
-        reason = f"its init function failed: {reason}"
-    return ModelReport(
+    skipped = {name for gap in gaps for name in gap.rules} | set(_without_script(examination))
+    report = ModelReport(
         subject.name,
         subject.location,
-        "partial" if obstacle else "audited",
-        reason,
-        setup,
-        (*findings, *_outdated_settings(subject)),
-        obstacle.location if obstacle else None,
-        tuple(skipped),
-        never_ran,
-        subject.passed_over,
-        subject.definition,
+        setup=setup,
+        findings=(*findings, *_notices(examination, gaps)),
+        skipped_rules=tuple(name for name in RULES if name in skipped),
+        never_ran=never_ran,
+        passed_over=subject.passed_over,
+        definition=subject.definition,
     )
+    return report.with_gaps(gaps)
 
 
-def _outdated_settings(subject: Subject) -> Iterator[Finding]:
+def _with_rules(gap: Gap, examination: Examination) -> Gap:
+    def decides(rule: Rule) -> bool:
+        if gap.evidence in (Evidence.FORWARD, Evidence.STRUCTURE):
+            return gap.evidence is Evidence.STRUCTURE or not rule.holds_for_parts
+        kinds: list[Evidence] = [gap.evidence]
+        if gap.evidence is Evidence.STEP:
+            kinds = [Evidence.LOSS, *[Evidence.BATCH] * (not examination.subject.options.batch_size)]
+        return any(rule.needs[kind](examination) for kind in kinds if kind in rule.needs)
+
+    return replace(gap, rules=gap.rules or tuple(rule.name for rule in ALL if decides(rule)))
+
+
+def _misleads(gap: Gap, rule: Rule) -> bool:
+    """Whether a finding could rest on what took the place of the evidence. Other gaps can only hide one."""
+    if gap.evidence is Evidence.STRUCTURE:
+        return Evidence.WEIGHTS in rule.needs
+    return gap.evidence in (Evidence.FORWARD, Evidence.MODES, Evidence.VALUES)
+
+
+def _stands(rule: Rule, hit: Hit, examination: Examination) -> bool:
+    if any(map(probe_gaps.placeholder_argument, hit.ops)):
+        return False
+    return not (rule.judges_init and all(map(examination.is_settled, hit.ops)))
+
+
+def _without_script(examination: Examination) -> Iterator[str]:
+    if not examination.subject.training.observed:
+        for rule in ALL:
+            given = examination.setup.batch_size.value and Evidence.LOSS not in rule.needs
+            if rule.needs_script and not given:
+                yield rule.name
+
+
+def _notices(examination: Examination, gaps: list[Gap]) -> Iterator[Finding]:
+    subject = examination.subject
+    told = any(gap.evidence in (Evidence.BATCH, Evidence.STEP) for gap in gaps)
+    if subject.setup.batch_size.value is None and has_batch_statistics(examination) and not told:
+        cause = "the model has BatchNorm and its batch size is unknown, so bn-small-batch was not checked"
+        advice = "pass --batch-size, the samples per device in one forward pass"
+        yield Finding(UNKNOWN_BATCH_SIZE, "note", cause, advice, subject.location, model=subject.name)
     for name, (value, source) in subject.outdated.items():
         pin = f"{name.replace('_', '-')} = {getattr(subject.options, name)}"
         yield Finding(
@@ -115,44 +126,35 @@ def _outdated_settings(subject: Subject) -> Iterator[Finding]:
         )
 
 
-def _unchecked(examination: Examination) -> tuple[AuditError | None, list[str]]:
-    """Why some rules cannot be run, and which."""
-    if examination.obstacle:
-        return examination.obstacle, [rule for rule in RULES if rule not in _STRUCTURAL]
-    undefined = first_undefined(examination.trace, examination.measured)
-    doubt = examination.subject.doubt
-    if undefined and undefined not in examination.unjudged:
-        doubt = doubt or _gives_nan(undefined, examination)
-    return doubt, [rule for rule in RULES if doubt and rule in (*_ABOUT_INIT, "dead-relu")]
+def combined(reports: list[ModelReport]) -> ModelReport:
+    """One report for a model's phases. A fault that several share is given once, at its worst."""
+    first = next((report for report in reports if report.status == "failed"), reports[0])
+    if len(reports) == 1:
+        return first
+    findings: dict[object, Finding] = {}
+    for finding in (finding for report in reports for finding in report.findings):
+        earlier = findings.setdefault((finding.rule, finding.location), finding)
+        findings[finding.rule, finding.location] = earlier if earlier.reaches(finding.severity) else finding
+    if not all(any(finding.rule == STALE_SETTING for finding in report.findings) for report in reports):
+        findings = {key: finding for key, finding in findings.items() if finding.rule != STALE_SETTING}
+    report = replace(
+        first,
+        findings=tuple(findings.values()),
+        later_phases=tuple(other.setup for other in reports if other is not first),
+        skipped_rules=tuple(name for name in RULES if any(name in report.skipped_rules for report in reports)),
+        never_ran=tuple(path for path in first.never_ran if all(path in report.never_ran for report in reports)),
+    )
+    return report if first.status == "failed" else report.with_gaps(gap for one in reports for gap in one.gaps)
 
 
-def _spoiled_output(examination: Examination) -> Op | None:
-    """NaN compares as healthy everywhere, so it must not pass for a clean result."""
-
-    def spoiled(op: Op) -> bool:
-        stats = examination.stats(op)
-        return stats is not None and math.isnan(stats.mean) and op not in examination.unjudged
-
-    return next(filter(spoiled, examination.trace.ops)) if any(map(spoiled, examination.trace.outputs)) else None
-
-
-def _gives_nan(op: Op, examination: Examination) -> AuditError:
-    advice = "if the probe's input is to blame, give real batches with --data"
-    return AuditError(f"the values are NaN, first at {op.name}; {advice}", examination.place(op))
-
-
-def _root_causes(hits: list[tuple[str, Hit]]) -> list[tuple[str, Hit]]:
-    def rank(entry: tuple[str, Hit]) -> tuple[int, int]:
-        rule, hit = entry
-        return hit.onset.index if hit.onset else -1, (*_CAUSE_ORDER, rule).index(rule)
-
-    kept: list[tuple[str, Hit]] = []
-    causes: list[tuple[str, Hit]] = []
-    explained = {(other, op) for rule, hit in hits for other in _EXPLAINS.get(rule, ()) for op in hit.ops}
-    for rule, hit in sorted(hits, key=rank):
-        if any((rule, op) in explained for op in hit.ops):
+def _root_causes(hits: Hits) -> Hits:
+    kept: Hits = []
+    causes: Hits = []
+    explained = {(other, op) for rule, hit in hits for other in rule.explains for op in hit.ops}
+    for rule, hit in sorted(hits, key=lambda pair: (pair[1].onset.index if pair[1].onset else -1, pair[0].precedence)):
+        if any((rule.name, op) in explained for op in hit.ops):
             continue
-        same_line = any((rule, hit.location) == (earlier_rule, earlier.location) for earlier_rule, earlier in causes)
+        same_line = any(rule is other and hit.location == earlier.location for other, earlier in causes)
         if hit.onset and not same_line:
             if any(earlier.onset and descends(hit.onset, earlier.onset) for _, earlier in causes):
                 continue
@@ -161,10 +163,10 @@ def _root_causes(hits: list[tuple[str, Hit]]) -> list[tuple[str, Hit]]:
     return kept
 
 
-def _merged(hits: list[tuple[str, Hit]], examination: Examination) -> list[Finding]:
+def _merged(hits: Hits, examination: Examination) -> list[Finding]:
     groups: dict[Any, list[Hit]] = defaultdict(list)
     for rule, hit in hits:
-        groups[rule, hit.location, hit.action].append(hit)
+        groups[rule.name, hit.location, type(hit.repair)].append(hit)
     findings = []
     for (rule, location, _), group in groups.items():
         lead = max(group, key=lambda hit: SEVERITIES.index(hit.severity))
@@ -176,7 +178,7 @@ def _merged(hits: list[tuple[str, Hit]], examination: Examination) -> list[Findi
         evidence = {
             key: float(f"{value:.3g}") if isinstance(value, float) else value for key, value in lead.evidence.items()
         }
-        remedy = Remedy(lead.action, tuple(op.index for op in ops), lead.details) if lead.action else None
+        remedy = Remedy(lead.repair, tuple(op.index for op in ops)) if lead.repair else None
         findings.append(
             Finding(
                 rule,

@@ -2,12 +2,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from normaudit.findings import Location
+from normaudit.findings import Evidence, Location
 from normaudit.probe.examination import Examination
 from normaudit.probe.signal import Run
 from normaudit.probe.weights import set_at
-from normaudit.rules.hit import Hit, plural, short
+from normaudit.remedies import Redraw
 from normaudit.rules.init_advice import suited_init, used_init
+from normaudit.rules.rule import Hit, Rule, always, plural, short
 from normaudit.trace.activations import activation_after, title_of
 from normaudit.trace.graph import Op
 from normaudit.trace.table import Trait
@@ -43,6 +44,11 @@ def check(examination: Examination) -> Iterator[Hit]:
                 max(growth.values()),
                 squashed if squashed and squashed.has(Trait.SQUASHES) else onset,
             )
+
+
+def _depends_on_optimizer(examination: Examination) -> bool:
+    limits, ends = examination.thresholds, (layer for run in examination.runs for layer in run.layers[:-1][-1:])
+    return any(limits.vanishing <= examination.levels[layer].ratio < limits.vanishing_sgd for layer in ends)
 
 
 def _is_output(layer: Op, examination: Examination) -> bool:
@@ -91,7 +97,14 @@ def _hit(examination: Examination, run: Run, layers: tuple[Op, ...], ratio: floa
         advice,
         {"signal_ratio": ratio, "layers": len(layers), "per_layer": each},
         [other for other, share in blame.items() if share > 0.2 * blame[place]][:5],
-        "init",
-        {"vanishes": vanishes},
+        Redraw(vanishes),
         onset,
     )
+
+
+RULE = Rule(
+    "init-mismatch",
+    check,
+    needs={Evidence.WEIGHTS: always, Evidence.VALUES: always, Evidence.OPTIMIZER: _depends_on_optimizer},
+    judges_init=True,
+)

@@ -1,8 +1,10 @@
 from collections.abc import Iterator
 
+from normaudit.findings import Evidence
 from normaudit.probe.examination import Examination
 from normaudit.probe.weights import set_at
-from normaudit.rules.hit import Hit
+from normaudit.remedies import Redraw
+from normaudit.rules.rule import Hit, Rule, always
 from normaudit.trace.graph import Op
 from normaudit.trace.queries import weights_of
 from normaudit.trace.table import Kind, Trait
@@ -40,7 +42,7 @@ def check(examination: Examination) -> Iterator[Hit]:
             + ("" if state.has_gradient else " (of two factors, only one may be zero)"),
             {"value": value, "steps": state.steps},
             [set_at(*other) for other in blamed],
-            "init",
+            Redraw(),
             onset=layer,
         )
 
@@ -54,3 +56,8 @@ def _unit_dim(layer: Op, weight: Op) -> int | None:
     ):
         return 1 if layer.spec.kind is not Kind.PRODUCT else -1
     return 0
+
+
+RULE = Rule(
+    "init-symmetry", check, needs={Evidence.WEIGHTS: always, Evidence.VALUES: always}, judges_init=True, precedence=2
+)

@@ -2,7 +2,7 @@ import math
 from collections.abc import Iterator
 
 from normaudit.probe.examination import Examination
-from normaudit.rules.hit import Hit, short
+from normaudit.rules.rule import Hit, Rule, short
 from normaudit.trace.norms import rescales
 from normaudit.trace.queries import consumers, is_weightless, upstream
 from normaudit.trace.table import Kind
@@ -39,3 +39,6 @@ def check(examination: Examination) -> Iterator[Hit]:
                 {"mean": stats.mean, "std": std},
                 onset=layer,
             )
+
+
+RULE = Rule("input-not-normalized", check, precedence=0)

@@ -3,7 +3,8 @@ import re
 from collections.abc import Iterator
 
 from normaudit.probe.examination import Examination
-from normaudit.rules.hit import Hit
+from normaudit.remedies import PassArgument
+from normaudit.rules.rule import Hit, Rule
 from normaudit.trace.norms import title
 from normaudit.trace.origins import origin_of
 from normaudit.trace.table import Kind
@@ -38,6 +39,8 @@ def check(examination: Examination) -> Iterator[Hit]:
             f"the value {eps!r} lands in {title(op)}'s eps (normally 1e-5), which {effect}",
             f"remove it or pass it by name{meant}",
             {"eps": float(eps)},
-            action="set_argument",
-            details={"name": "eps", "value": 1e-5, "remove": True},
+            repair=PassArgument("eps", 1e-5, remove=True),
         )
+
+
+RULE = Rule("norm-argument", check, holds_for_parts=True)

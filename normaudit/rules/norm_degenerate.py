@@ -1,7 +1,8 @@
 from collections.abc import Iterator
 
 from normaudit.probe.examination import Examination
-from normaudit.rules.hit import Hit
+from normaudit.remedies import ReplaceNorm
+from normaudit.rules.rule import Hit, Rule
 from normaudit.trace.norms import group_size, title
 from normaudit.trace.table import Kind
 
@@ -21,7 +22,7 @@ def check(examination: Examination) -> Iterator[Hit]:
                 else "remove it, or normalize over more values"
             )
         cause = f"each group of this {title(op)} holds one value, so its output is the same for every input"
-        action = "replace_norm" if op.name == "group_norm" else None
+        repair = ReplaceNorm() if op.name == "group_norm" else None
         yield Hit(
             "error",
             examination.place(op),
@@ -30,6 +31,9 @@ def check(examination: Examination) -> Iterator[Hit]:
             advice,
             {"values_per_group": 1},
             [op.location],
-            action,
+            repair,
             onset=op,
         )
+
+
+RULE = Rule("norm-degenerate", check, precedence=1)

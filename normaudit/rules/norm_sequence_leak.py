@@ -2,11 +2,11 @@ from collections.abc import Iterator
 
 from normaudit.findings import Severity
 from normaudit.probe.examination import Examination
-from normaudit.rules.hit import Hit, short
+from normaudit.remedies import ReplaceNorm
+from normaudit.rules.rule import Hit, Rule, short
 from normaudit.trace.norms import title
 
 _ADVICE = "normalize each position on its own, with LayerNorm over the channels"
-_DETAILS = {"per_position": True}
 
 
 def check(examination: Examination) -> Iterator[Hit]:
@@ -26,8 +26,7 @@ def check(examination: Examination) -> Iterator[Hit]:
             _ADVICE,
             {"future_change": leak.change},
             [op.location],
-            "replace_norm",
-            _DETAILS,
+            ReplaceNorm(per_position=True),
         )
     for leak in examination.padding_leaks:
         op = leak.norm
@@ -44,6 +43,8 @@ def check(examination: Examination) -> Iterator[Hit]:
             advice,
             {"padding_change": leak.change},
             [op.location],
-            "replace_norm",
-            _DETAILS,
+            ReplaceNorm(per_position=True),
         )
+
+
+RULE = Rule("norm-sequence-leak", check)

@@ -2,8 +2,10 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from normaudit.findings import Evidence
 from normaudit.probe.examination import Examination
-from normaudit.rules.hit import Hit, lines_of, short
+from normaudit.remedies import PassArgument, ReplaceNorm
+from normaudit.rules.rule import Hit, Rule, has_batch_norm, lines_of, short
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import live_batch_norms
 from normaudit.trace.queries import feeding_layers, weights_of
@@ -30,7 +32,6 @@ def check(examination: Examination) -> Iterator[Hit]:
                 f"momentum={momentum:g} gives the latest batch {momentum:.0%} of the running statistics, "
                 "since torch's convention is the reverse of Keras's"
             )
-            details = {"name": "momentum", "value": right}
             yield Hit(
                 "warning",
                 place,
@@ -39,15 +40,13 @@ def check(examination: Examination) -> Iterator[Hit]:
                 f"use momentum={right:g}",
                 {"momentum": float(momentum)},
                 (),
-                "set_argument",
-                details,
+                PassArgument("momentum", right),
             )
         elif momentum == 0:
             cause = (
                 "with momentum=0 the running statistics never change, while training "
                 "still normalizes with each batch's own"
             )
-            details = {"name": "momentum", "value": 0.1}
             yield Hit(
                 "warning",
                 place,
@@ -56,8 +55,7 @@ def check(examination: Examination) -> Iterator[Hit]:
                 "use momentum=0.1, or put the layer in eval mode to freeze it",
                 {"momentum": 0.0},
                 (),
-                "set_argument",
-                details,
+                PassArgument("momentum", 0.1),
             )
         elif trainable and _is_frozen(op) and not _has_trained_twin(op, examination):
             cause = (
@@ -73,8 +71,7 @@ def check(examination: Examination) -> Iterator[Hit]:
                 advice,
                 {},
                 lines_of(examination.setup.pretrained),
-                "replace_norm",
-                {"freeze": True},
+                ReplaceNorm(freeze=True),
             )
 
 
@@ -85,7 +82,7 @@ def _batch_statistics_in_eval(examination: Examination, norms: list[Op]) -> Iter
         not overrides_train and all(type(op.module) in plain and op.arg("running_mean") is not None for op in norms)
     ):
         return
-    live = {(op.path, op.location) for op in live_batch_norms(examination.eval_trace)}
+    live = {(op.path, op.location) for op in live_batch_norms(examination.require_eval_mode())}
     for op in (op for op in norms if (op.path, op.location) in live):
         change = examination.eval_dependence
         measured = (
@@ -97,11 +94,7 @@ def _batch_statistics_in_eval(examination: Examination, norms: list[Op]) -> Iter
             if tracked
             else "keep running statistics (track_running_stats=True), or use GroupNorm"
         )
-        details = (
-            {"name": "training", "value": "self.training"}
-            if tracked
-            else {"name": "track_running_stats", "value": True}
-        )
+        repair = PassArgument("training", "self.training") if tracked else PassArgument("track_running_stats", True)
         cause = (
             "BatchNorm uses batch statistics in eval mode too, so a prediction "
             f"depends on the rest of its batch{measured}"
@@ -114,8 +107,7 @@ def _batch_statistics_in_eval(examination: Examination, norms: list[Op]) -> Iter
             advice,
             {"dependence": change},
             [op.location],
-            "set_argument",
-            details,
+            repair,
         )
 
 
@@ -141,3 +133,12 @@ def _has_trained_twin(op: Op, examination: Examination) -> bool:
             ):
                 return True
     return False
+
+
+RULE = Rule(
+    "norm-train-eval-gap",
+    check,
+    needs={Evidence.MODES: has_batch_norm},
+    holds_for_parts=True,
+    explains=("bn-shared-domains",),
+)

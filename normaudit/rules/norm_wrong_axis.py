@@ -1,7 +1,9 @@
 from collections.abc import Iterator
 
+from normaudit.findings import Evidence
 from normaudit.probe.examination import Examination
-from normaudit.rules.hit import Hit
+from normaudit.remedies import PassArgument
+from normaudit.rules.rule import Hit, Rule
 from normaudit.trace.axes import product_labels
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import pooled_dims, title
@@ -16,7 +18,6 @@ def check(examination: Examination) -> Iterator[Hit]:
         if op.kind is Kind.SOFTMAX or op.name == "normalize":
             if fault := _softmax_fault(op, examination):
                 cause, right = fault
-                details = {"name": "dim", "value": right}
                 yield Hit(
                     "error",
                     examination.place(op),
@@ -25,14 +26,19 @@ def check(examination: Examination) -> Iterator[Hit]:
                     f"use dim={right}",
                     {"dim": pooled_dims(op)[0]},
                     [op.location],
-                    "set_argument",
-                    details,
+                    PassArgument("dim", right),
                 )
         elif problem := _norm_fault(op):
             advice = "move the features to the axis that it expects, or use a norm made for this layout"
             yield Hit(
                 "warning", examination.place(op), [op], problem, advice, {"shape": list(op.shape[1:])}, [op.location]
             )
+
+
+def _depends_on_loss(examination: Examination) -> bool:
+    """A softmax at the end that runs over something other than its channels is right or wrong by the loss."""
+    ends = (op for op in examination.trace.of(Kind.SOFTMAX) if examination.is_returned(op) and op.source.channels)
+    return any(op.source.channel_dim not in pooled_dims(op) and not examination.uses(op) for op in ends)
 
 
 def _softmax_fault(op: Op, examination: Examination) -> tuple[str, int] | None:
@@ -112,3 +118,6 @@ def _feature_dim(op: Op) -> int | None:
     rearranged = any(other.kind is Kind.MOVE for other in producers(op, stays))
     dims = {other.channel_dim for other in before + after}
     return dims.pop() if len(dims) == 1 and (before or not rearranged) else None
+
+
+RULE = Rule("norm-wrong-axis", check, needs={Evidence.LOSS: _depends_on_loss})

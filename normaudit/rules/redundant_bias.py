@@ -2,7 +2,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from normaudit.probe.examination import Examination
-from normaudit.rules.hit import Hit
+from normaudit.remedies import PassArgument
+from normaudit.rules.rule import Hit, Rule
 from normaudit.trace.frames import is_users
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import pooled_dims, title, uses_own_statistics
@@ -21,7 +22,6 @@ def check(examination: Examination) -> Iterator[Hit]:
         norms = [_cancelling_norm(layer, examination) for layer in layers]
         if norms[0] and all(norms) and _is_users_own(layers[0], examination):
             cause = f"the {title(norms[0])} after this layer subtracts its bias again"
-            details = {"name": "bias", "value": False}
             yield Hit(
                 "note",
                 examination.place(layers[0]),
@@ -30,8 +30,7 @@ def check(examination: Examination) -> Iterator[Hit]:
                 "pass bias=False",
                 {},
                 [examination.place(norms[0])],
-                "set_argument",
-                details,
+                PassArgument("bias", False),
             )
 
 
@@ -52,3 +51,6 @@ def _is_users_own(layer: Op, examination: Examination) -> bool:
         return origin.direct and not examination.is_pretrained(layer)
     parent = examination.model.get_submodule(layer.path.rpartition(".")[0])
     return is_users(layer.location.file) if layer.location else type(parent).__module__.startswith("torch.nn")
+
+
+RULE = Rule("redundant-bias", check, holds_for_parts=True)

@@ -1,9 +1,11 @@
 import math
 from collections.abc import Container, Iterator
 
+from normaudit.findings import Evidence
 from normaudit.probe.examination import Examination
 from normaudit.probe.weights import set_at
-from normaudit.rules.hit import Hit, short
+from normaudit.remedies import ScaleBranches
+from normaudit.rules.rule import Hit, Rule, always, short
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import rescales
 from normaudit.trace.queries import Block, is_weightless, upstream
@@ -37,7 +39,7 @@ def check(examination: Examination) -> Iterator[Hit]:
             f"start each branch's last layer at zero, scale the branches by 1/sqrt({len(chain)}), or normalize them",
             {"growth": growth, "blocks": len(chain)},
             [chain[0].output.location],
-            "scale_branches",
+            ScaleBranches(),
             onset=chain[0].output,
         )
 
@@ -61,3 +63,12 @@ def _block_before(fork: Op, outputs: Container[object]) -> Op | None:
         return op not in outputs and not rescales(op) and (is_weightless(op) or fork.index - op.index < 12)
 
     return fork if fork in outputs else next((op for op in upstream(fork, between) if op in outputs), None)
+
+
+RULE = Rule(
+    "residual-explosion",
+    check,
+    needs={Evidence.WEIGHTS: always, Evidence.VALUES: always},
+    judges_init=True,
+    precedence=3,
+)

@@ -2,11 +2,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from normaudit.findings import Severity
+from normaudit.findings import Evidence, Severity
 from normaudit.probe.examination import Examination
 from normaudit.probe.weights import set_at
-from normaudit.rules.hit import Hit, short
+from normaudit.remedies import Redraw, Repair
 from normaudit.rules.init_advice import suited_init, used_init
+from normaudit.rules.rule import Hit, Rule, always, short
 from normaudit.trace.activations import is_gate, is_swish
 from normaudit.trace.graph import Op
 from normaudit.trace.queries import bias_of, fan_in, feeding_layers, producers, weights_of
@@ -104,7 +105,7 @@ def _hit(examination: Examination, op: Op, onset: Op, share: float) -> Hit:
         )
     bias, weights = bias_of(layer), examination.weights(weights_of(layer)[0])
     severity: Severity = "error" if share > 0.8 else "warning"
-    action: str | None = "init"
+    repair: Repair | None = Redraw()
     if bias and examination.weights(bias).rms > 0.7 * spread:
         cause, advice, place = (
             f"a bias of {short(examination.weights(bias).mean)}",
@@ -118,7 +119,7 @@ def _hit(examination: Examination, op: Op, onset: Op, share: float) -> Hit:
     ):
         cause, advice, place = "a large input to this layer", "normalize that input", examination.place(layer)
         if op not in examination.on_main_path and not is_gate(op):  # beside the signal, as in attention scores
-            severity, action = "note", None
+            severity, repair = "note", None
     else:
         cause, advice, place = used_init(layer, examination), suited_init(layer), set_at(layer)
     return Hit(
@@ -129,7 +130,7 @@ def _hit(examination: Examination, op: Op, onset: Op, share: float) -> Hit:
         advice,
         evidence,
         [examination.place(op), *(set_at(other) for other in layers)],
-        action,
+        repair,
         onset=onset if severity != "note" else None,
     )
 
@@ -163,9 +164,14 @@ def _recurrent_gates(examination: Examination) -> Iterator[Hit]:
                 "use xavier_uniform_ for the input weights and orthogonal_ for the recurrent ones",
                 {"saturated": share, "input_rms": spread},
                 [examination.place(op)],
-                "init",
+                Redraw(),
                 onset=op,
             )
+
+
+def _has_wide_logits(examination: Examination) -> bool:
+    last = [op for op in examination.trace.layers[-1:] if op not in examination.unjudged and not examination.uses(op)]
+    return any((stats := examination.stats(op)) and stats.signal > _WIDE_LOGITS**2 for op in last)
 
 
 def _logits(examination: Examination) -> Iterator[Hit]:
@@ -195,6 +201,15 @@ def _logits(examination: Examination) -> Iterator[Hit]:
                 advice,
                 {"input_rms": spread},
                 [loss.location],
-                "init",
+                Redraw(),
                 onset=examination.trace.ops[-1],
             )
+
+
+RULE = Rule(
+    "saturated-activation",
+    check,
+    needs={Evidence.WEIGHTS: always, Evidence.VALUES: always, Evidence.LOSS: _has_wide_logits},
+    judges_init=True,
+    precedence=4,
+)

@@ -1,7 +1,9 @@
 from collections.abc import Iterator
 
+from normaudit.findings import Evidence
 from normaudit.probe.examination import Examination
-from normaudit.rules.hit import Hit
+from normaudit.remedies import Redraw
+from normaudit.rules.rule import Hit, Rule, always
 from normaudit.trace.origins import built_at, registered_at
 from normaudit.trace.table import Kind
 
@@ -19,6 +21,15 @@ def check(examination: Examination) -> Iterator[Hit]:
                 "written, so it holds whatever was in memory",
                 "initialise it with one of torch.nn.init's functions",
                 {"parameter": op.path, "share": share},
-                action="init",
+                repair=Redraw(),
                 modules=[path],
             )
+
+
+RULE = Rule(
+    "uninitialized-parameter",
+    check,
+    needs={Evidence.WEIGHTS: always, Evidence.VALUES: always},
+    holds_for_parts=True,
+    judges_init=True,
+)

@@ -175,7 +175,10 @@ class SourceFixer:
         """Every model whose source is touched is rebuilt, also one that was meant to stay the same."""
         touched = [outcome for outcome in self.planned if edited.keys() & set(map(str, outcome.result.files))]
         changed = {outcome.name for outcome, plan in zip(self.planned, plans) if plan.changes}
-        schedule = self._schedule(partial(tasks.measure_edited, measures=self.measures, changed=changed))
+        numbers = {outcome.name: outcome.result.phase for outcome in self.planned}
+        schedule = self._schedule(
+            partial(tasks.measure_edited, measures=self.measures, changed=changed, numbers=numbers)
+        )
         with tempfile.TemporaryDirectory(prefix="normaudit-") as folder:
             jobs = {}
             for number, outcome in enumerate(touched):

@@ -21,6 +21,7 @@ from typing import Any
 from normaudit.project.candidates import Candidate
 from normaudit.project.index import Project
 from normaudit.project.job import Job
+from normaudit.run.messages import Busy, Called, Crashed, Done, Message, Progress, Settled
 
 _POLL_SECONDS = 0.25
 _HEAVY_LIBRARIES = ("torchvision", "timm", "transformers")
@@ -40,6 +41,7 @@ class Running:
     pipe: Connection
     scratch: str
     busy_with: Candidate | None = None
+    calls: int = 0
     since: float = field(default_factory=time.monotonic)  # its last message
     spent: Counter[Candidate | None] = field(
         default_factory=Counter
@@ -52,8 +54,8 @@ def cores() -> int:
 
 def run_jobs(
     jobs: Iterable[tuple[Job, Project]], task: Callable[..., Any], limits: Limits, all_threads: bool
-) -> Iterator[tuple[Running, tuple[Any, ...]]]:
-    """Yields each worker's messages. The last is ("done", ...) or ("crashed", reason)."""
+) -> Iterator[tuple[Running, Message]]:
+    """Yields each worker's messages. The last is `Done` or `Crashed`."""
     from normaudit.run.worker import work
 
     waiting = deque(jobs)
@@ -85,7 +87,7 @@ def run_jobs(
             ready = wait(list(running), _POLL_SECONDS)
             for worker in list(running.values()):
                 message = _receive(worker) if worker.pipe in ready else _over_limit(worker, limits)
-                if message and message[0] in ("done", "crashed"):
+                if isinstance(message, Done | Crashed):
                     _stop(running.pop(worker.pipe))
                 if message:
                     yield worker, message
@@ -112,38 +114,36 @@ def _import_shared_libraries(jobs: deque[tuple[Job, Project]]) -> None:
             importlib.import_module(name)
 
 
-def _receive(worker: Running) -> tuple[Any, ...]:
+def _receive(worker: Running) -> Message:
     try:
-        message: tuple[Any, ...] = worker.pipe.recv()
+        message: Message = worker.pipe.recv()
     except (EOFError, OSError):
         worker.process.join(2)
         code = worker.process.exitcode or 0
-        return (
-            "crashed",
-            f"its code ended the process ({signal.Signals(-code).name if code < 0 else f'exit status {code}'})",
-        )
+        how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+        return Crashed(f"its code ended the process ({how})")
     now = time.monotonic()
     worker.spent[worker.busy_with] += round(1000 * (now - worker.since))
     worker.since = now
-    if message[0] == "started":
-        worker.busy_with = message[1]
-    elif message[0] in ("progress", "built"):  # the next stage of a profile or fix, or the next model of one name
+    if isinstance(message, Busy):
+        worker.busy_with = message.candidate
+    elif isinstance(message, Called):
+        worker.calls = message.count
+    elif isinstance(message, Progress | Settled):  # the next stage of a profile or fix, or the next model of one name
         del worker.spent[worker.busy_with]
     return message
 
 
-def _over_limit(worker: Running, limits: Limits) -> tuple[Any, ...] | None:
+def _over_limit(worker: Running, limits: Limits) -> Crashed | None:
     import psutil
 
     silence = time.monotonic() - worker.since
-    # A script that stalls outside any model gets another try, so it need not be waited for as long.
-    stalled = worker.busy_with is None and worker.job.can_retry_hastily and silence > limits.seconds / 6
-    if stalled or worker.spent[worker.busy_with] / 1000 + silence > limits.seconds:
-        return "crashed", f"it was still running after {limits.seconds:g} s; --timeout raises the limit"
+    if worker.spent[worker.busy_with] / 1000 + silence > limits.seconds:
+        return Crashed(f"it was still running after {limits.seconds:g} s; --timeout raises the limit")
     allowed = limits.gigabytes or 0.75 * psutil.virtual_memory().total / 1e9
     with contextlib.suppress(psutil.Error):
         if psutil.Process(worker.process.pid).memory_info().rss > allowed * 1e9:
-            return "crashed", f"it used more than {allowed:.3g} GB of memory; --max-memory raises the limit"
+            return Crashed(f"it used more than {allowed:.3g} GB of memory; --max-memory raises the limit")
     return None
 
 

@@ -30,7 +30,7 @@ def scan_targets(
     from normaudit.run import tasks  # imports torch
 
     schedule = Schedule(targets.candidates, config.options_for, tasks.scan, limits, progress)
-    report = assemble(without_repeats(schedule.run(), targets, config), targets, schedule.setbacks)
+    report = assemble(without_repeats(schedule.run(), targets, config), targets, schedule.failures)
     if config.models:
         named = {candidate.name for candidate in targets.candidates}
         report = replace(report, notices=tuple(unmatched_tables(config, targets.projects.values(), named)))
@@ -99,7 +99,7 @@ def _is_same_run(one: ModelReport, other: ModelReport) -> bool:
     return traits(one) == traits(other)
 
 
-def assemble(outcomes: list[Outcome], targets: Targets, setbacks: Mapping[Path | None, AuditError]) -> Report:
+def assemble(outcomes: list[Outcome], targets: Targets, failures: Mapping[Path | None, AuditError]) -> Report:
     trained = {targets.candidates.get(o.candidate) for o in outcomes if o.result and o.result.setup.batch_size.value}
     models: dict[object, ModelReport] = {}
     unused = []
@@ -117,7 +117,7 @@ def assemble(outcomes: list[Outcome], targets: Targets, setbacks: Mapping[Path |
             found = tuple((finding.rule, finding.location, finding.severity) for finding in model.findings)
             models.setdefault((model.name, model.location, model.status, model.setup.batch_size.value, found), model)
     answered = {outcome.candidate.file for outcome in outcomes}
-    empty = [_no_model(file, setbacks.get(file)) for file in dict.fromkeys(targets.named_files) if file not in answered]
+    empty = [_no_model(file, failures.get(file)) for file in dict.fromkeys(targets.named_files) if file not in answered]
     listed = [*models.values(), *targets.unreadable]
     if not listed and not empty:
         raise AuditError("no model was found; name one as file.py:Name")
@@ -132,8 +132,8 @@ def assemble(outcomes: list[Outcome], targets: Targets, setbacks: Mapping[Path |
     return Report(tuple(sorted(listed, key=order)), tuple(sorted(unused, key=order)))
 
 
-def _no_model(file: Path, setback: AuditError | None) -> ModelReport:
+def _no_model(file: Path, first_failure: AuditError | None) -> ModelReport:
     reason = "no model was found in this file; name a class, factory or variable as file.py:Name"
-    reason += f". It may have stopped short at this line ({setback.message})" if setback else ""
-    failed_at = setback.location if setback else None
+    reason += f". It may have stopped short at this line ({first_failure.message})" if first_failure else ""
+    failed_at = first_failure.location if first_failure else None
     return ModelReport(file.name, Location(str(file), 1), "failed", reason, failed_at=failed_at, skipped_rules=RULES)

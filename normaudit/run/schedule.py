@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from normaudit.findings import AuditError, Fact
+from normaudit.findings import AuditError, Evidence, Fact, Gap
 from normaudit.options import Options
 from normaudit.project.candidates import Candidate
 from normaudit.project.dependencies import Dependencies
 from normaudit.project.index import Project
 from normaudit.project.job import Job, plan_job
+from normaudit.run import messages
 from normaudit.run.pool import Limits, Running, run_jobs
 
 Progress = Callable[[int, int, str], None]
@@ -24,7 +25,8 @@ class Attempt(NamedTuple):
     steer: bool = False
     build_rest: bool = False
     as_main: bool = True
-    hasty: bool = False
+    stop_at_call: int | None = None
+    crash: Gap | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,13 @@ class Outcome:
     job: Job
     result: Any = None
     error: AuditError | None = None
+
+
+def _gap_for(error: AuditError) -> Gap:
+    cause, _, remedy = error.message.partition("; ")
+    return Gap(
+        Evidence.STEP, f"the script stopped: {cause}", error.location, remedy or "make the script run to its end"
+    )
 
 
 def attempts_for(candidate: Candidate, project: Project) -> list[Attempt]:
@@ -65,7 +74,8 @@ class Schedule:
         self.waiting = {candidate: attempts_for(candidate, project) for candidate, project in candidates.items()}
         self.crashed: set[Candidate] = set()
         self.batch_sizes: dict[Candidate, Fact] = {}
-        self.setbacks: dict[Path | None, AuditError] = {}  # the first statement of each script that failed
+        self.gaps: dict[Candidate, Gap] = {}
+        self.failures: dict[Path | None, AuditError] = {}  # the first statement of each script that failed
 
     def run(self) -> list[Outcome]:
         while jobs := self._next_jobs():
@@ -73,10 +83,24 @@ class Schedule:
         return self.outcomes
 
     def run_jobs(self, jobs: list[Job]) -> None:
-        for worker, (kind, *content) in run_jobs(
-            ((job, self.projects[job.wanted[0]]) for job in jobs), self.task, self.limits, self.all_threads
-        ):
-            getattr(self, f"_on_{kind}")(worker, *content)
+        paired = ((job, self.projects[job.wanted[0]]) for job in jobs)
+        for worker, message in run_jobs(paired, self.task, self.limits, self.all_threads):
+            match message:
+                case messages.Busy(Candidate(name=text)) | messages.Progress(text):
+                    self._show(text)
+                case messages.Settled():
+                    self._settle(worker, message)
+                case messages.ScriptEnded():
+                    self._inherit(worker.job, message)
+                case messages.Stopped(error, is_usage):
+                    if is_usage:
+                        raise error
+                    self._give_up(worker, error)
+                case messages.Done(dependencies):
+                    self.dependencies.add(dependencies)
+                    self._advance(worker.job)
+                case messages.Crashed(reason):
+                    self._recover(worker, reason)
 
     def _next_jobs(self) -> list[Job]:
         groups: dict[Any, list[Candidate]] = defaultdict(list)
@@ -111,58 +135,45 @@ class Schedule:
                     job,
                     build_rest=last_tries,
                     as_main=attempt.as_main,
-                    hasty=attempt.hasty,
+                    stop_at_call=attempt.stop_at_call,
+                    crash=attempt.crash,
+                    seconds=self.limits.seconds,
+                    gaps={c: self.gaps[c] for c in wanted if c in self.gaps},
                     crashed=frozenset(self.crashed),
                     batch_size=hint,
                 )
             )
         return jobs
 
-    def _settle(self, worker: Running, candidate: Candidate, name: str, result: Any, error: AuditError | None) -> None:
-        if result is not None or error is not None:
-            self.outcomes.append(Outcome(candidate, name, worker.job, result, error))
-        if candidate.name:
-            self.waiting.pop(candidate, None)
-        self._on_progress(worker, name)
+    def _settle(self, worker: Running, settled: messages.Settled) -> None:
+        if settled.result is not None or settled.error is not None:
+            self.outcomes.append(Outcome(settled.candidate, settled.name, worker.job, settled.result, settled.error))
+        if settled.candidate.name:
+            self.waiting.pop(settled.candidate, None)
+        self._show(settled.name)
 
-    def _on_built(self, worker: Running, candidate: Candidate, name: str, result: Any) -> None:
-        self._settle(worker, candidate, name, result, None)
-
-    def _on_failed(self, worker: Running, candidate: Candidate, name: str, error: AuditError | None) -> None:
-        self._settle(worker, candidate, name, None, error)
-
-    def _on_started(self, worker: Running, candidate: Candidate | None) -> None:
-        if candidate:
-            self._on_progress(worker, candidate.name)
-
-    def _on_progress(self, worker: Running, text: str) -> None:
+    def _show(self, text: str) -> None:
         self.progress(len(self.projects) - len(self.waiting), len(self.projects), text)
 
-    def _on_batch_size(self, worker: Running, batch_size: Fact) -> None:
-        job = worker.job
-        for candidate in job.wanted if batch_size.value and job.script else ():
+    def _inherit(self, job: Job, ended: messages.ScriptEnded) -> None:
+        """A model that ends up built alone still has what its script showed, and what that could not."""
+        if ended.first_failure:
+            self.failures[job.script] = ended.first_failure
+        for candidate in job.wanted if job.script else ():
             project = self.projects[candidate]
             if candidate.file in project.closure(job.script or job.root) or project.configs_naming(candidate.name):
-                self.batch_sizes.setdefault(candidate, batch_size)
-
-    def _on_setback(self, worker: Running, error: AuditError) -> None:
-        self.setbacks[worker.job.script] = error
-
-    def _on_stopped(self, worker: Running, error: AuditError, is_usage: bool) -> None:
-        if is_usage:
-            raise error
-        self._give_up(worker, error)
+                if ended.batch_size.value:
+                    self.batch_sizes.setdefault(candidate, ended.batch_size)
+                if candidate in ended.gaps:
+                    self.gaps.setdefault(candidate, ended.gaps[candidate])
 
     def _give_up(self, worker: Running, error: AuditError) -> None:
         """The file itself cannot be run, so nothing more can be tried for what it defines."""
         job = worker.job
+        self._inherit(job, messages.ScriptEnded(gaps=dict.fromkeys(job.wanted, _gap_for(error))))
         mine = [c for c in job.wanted if c in self.waiting and (c in job.build_rest or c.file == job.script)]
         for candidate in [c for c in mine if c.name] or mine:
-            self._settle(worker, candidate, candidate.name or candidate.file.name, None, error)
-
-    def _on_done(self, worker: Running, dependencies: Dependencies) -> None:
-        self.dependencies.add(dependencies)
-        self._advance(worker.job)
+            self._settle(worker, messages.Settled(candidate, candidate.name or candidate.file.name, error=error))
 
     def _advance(self, job: Job) -> None:
         for candidate in job.wanted:
@@ -171,19 +182,22 @@ class Schedule:
                 if not self.waiting[candidate]:
                     del self.waiting[candidate]
 
-    def _on_crashed(self, worker: Running, reason: str) -> None:
+    def _recover(self, worker: Running, reason: str) -> None:
         """Only the model at work is blamed. The others get the same attempt again without it."""
         self.dependencies.repeatable = False
         job, culprit = worker.job, worker.busy_with
         if culprit and culprit not in self.crashed:
             self.crashed.add(culprit)
-            self._settle(worker, culprit, culprit.name, None, AuditError(reason, culprit.location))
-        elif job.can_retry_hastily:
+            self._settle(worker, messages.Settled(culprit, culprit.name, error=AuditError(reason, culprit.location)))
+        elif worker.calls and job.stop_at_call is None:
             for candidate in set(job.wanted) & set(self.waiting):
                 if self.waiting[candidate][0].script == job.script:
-                    self.waiting[candidate][0] = self.waiting[candidate][0]._replace(hasty=True)
+                    self.waiting[candidate][0] = self.waiting[candidate][0]._replace(
+                        stop_at_call=worker.calls, crash=_gap_for(AuditError(reason))
+                    )
         elif job.build_rest and job.as_main and any(c.name and c in self.waiting for c in job.build_rest):
             for candidate in job.build_rest & set(self.waiting):
+                self.gaps.setdefault(candidate, _gap_for(AuditError(reason)))
                 self.waiting[candidate] = [Attempt(job.script, build_rest=True, as_main=False)]
         else:
             self._give_up(worker, AuditError(reason))

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Collection
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from normaudit.findings import ModelReport
-from normaudit.load.subject import Subject, copy_of
+from normaudit.findings import Finding, ModelReport
 from normaudit.probe import profiler
 from normaudit.probe.devices import choose_device, on_device
 from normaudit.probe.examine import examine
+from normaudit.probe.subject import Phases, Subject
 from normaudit.results import FixResult, Profile
 from normaudit.rewrite.changes import Part, Plan
 from normaudit.rewrite.planner import Request, parts_of
-from normaudit.rules.engine import audit, judge
-from normaudit.trace.state import seeded
+from normaudit.rules.engine import audit, combined, judge
+from normaudit.trace.state import copy_of, seeded
 from normaudit.verify.fixer import (
     CHECKS_ONLY,
     Measures,
@@ -36,13 +36,34 @@ _CPU_BATCH = 8
 _GPU_BATCH = 64
 
 
-def scan(subject: Subject) -> ModelReport:
+def _audit(phase: Callable[[], AbstractContextManager[Subject]]) -> ModelReport:
     """On the CPU unless asked otherwise, so that a gate gives the same numbers on every machine."""
-    with on_device(subject, choose_device("cuda")) if subject.options.device == "cuda" else nullcontext():
+    with (
+        phase() as subject,
+        on_device(subject, choose_device("cuda")) if subject.options.device == "cuda" else nullcontext(),
+    ):
         return audit(subject)
 
 
-def profile(subject: Subject, extras: profiler.Extras, eval_mode: bool) -> Profile:
+def scan(phases: Phases) -> ModelReport:
+    return combined(list(map(_audit, phases)))
+
+
+def _worst_phase(phases: Phases) -> tuple[int, list[Finding]]:
+    """The phase with the most to repair, and the findings that only the others have."""
+    found = [[f for f in _audit(phase).findings if f.reaches("warning")] for phase in phases] if phases[1:] else [[]]
+    worst = max(range(len(found)), key=lambda number: len(found[number]))
+    own = {(finding.rule, finding.location) for finding in found[worst]}
+    others = {(f.rule, f.location): f for findings in found for f in findings if (f.rule, f.location) not in own}
+    return worst, list(others.values())
+
+
+def profile(phases: Phases, extras: profiler.Extras, eval_mode: bool) -> Profile:
+    with phases[_worst_phase(phases)[0]]() as subject:
+        return _profile(subject, extras, eval_mode)
+
+
+def _profile(subject: Subject, extras: profiler.Extras, eval_mode: bool) -> Profile:
     device = choose_device(subject.options.device)
     with examine(subject) as examination:
         if examination.obstacle:
@@ -68,9 +89,20 @@ class Planned:
     parts: dict[str, Part]
     files: tuple[Path, ...]
     checkpoint: bytes | None  # of the rewritten model, if weights were given
+    phase: int = 0
 
 
-def plan_fix(subject: Subject, request: Request, measures: Measures) -> Planned:
+def plan_fix(phases: Phases, request: Request, measures: Measures) -> Planned:
+    number, others = _worst_phase(phases)
+    with phases[number]() as subject:
+        planned = _plan_fix(subject, request, measures)
+    for finding in others if request.to == "auto" else ():
+        if not request.wanted or request.wanted(finding):
+            planned.plan.decline("it belongs to another phase of training; run fix again for it", finding)
+    return replace(planned, phase=number)
+
+
+def _plan_fix(subject: Subject, request: Request, measures: Measures) -> Planned:
     original = copy_of(subject.model) if request.to == "auto" or subject.options.weights else subject.model
     parts = parts_of(subject.model)
     with examined(subject) as examination:
@@ -86,13 +118,17 @@ def plan_fix(subject: Subject, request: Request, measures: Measures) -> Planned:
     return Planned(plan, before, parts, subject.files, checkpoint)
 
 
-def fix_in_memory(subject: Subject, request: Request, measures: Measures) -> FixResult:
+def fix_in_memory(phases: Phases, request: Request, measures: Measures) -> FixResult:
     """For a library's model, which has no source of the user's to edit."""
-    result = fix_live(subject, replace(request, for_source=False), measures)
+    with phases[0]() as subject:
+        result = fix_live(subject, replace(request, for_source=False), measures)
     advice = f'A library is never edited: call normaudit.fix(model, to="{request.to}"), or fix the file that builds it.'
     return replace(result, model=None, notes=(*result.notes, advice))
 
 
-def measure_edited(subject: Subject, measures: Measures, changed: Collection[str]) -> Version:
-    with examined(subject) as examination:
+def measure_edited(phases: Phases, measures: Measures, changed: Collection[str], numbers: Mapping[str, int]) -> Version:
+    """`numbers` gives the phase that each model's fix was planned on."""
+    with phases[0]() as subject:
+        number = min(numbers.get(subject.name, 0), len(phases) - 1)
+    with phases[number]() as subject, examined(subject) as examination:
         return measure(examination, snapshot_of(examination), measures if subject.name in changed else CHECKS_ONLY)

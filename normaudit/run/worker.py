@@ -10,45 +10,47 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 
 from normaudit import guard
-from normaudit.findings import AuditError
-from normaudit.load.rehearsal import Rehearsal
-from normaudit.load.runtime import Runtime
-from normaudit.load.subject import Subject
+from normaudit.dryrun.runtime import Runtime
+from normaudit.probe.subject import Phases, Subject
 from normaudit.project.candidates import Candidate
 from normaudit.project.index import Project
 from normaudit.project.job import Job
+from normaudit.run.dry_run import DryRun
+from normaudit.run.messages import Done, Progress, Settled, Stopped
+from normaudit.run.subjects import Subjects
 from normaudit.trace import frames
 
-Task = Callable[[Subject], Any]
+Task = Callable[[Phases], Any]
 
 
-class _Reporter:
-    def __init__(self, pipe: Connection, task: Task) -> None:
-        self.pipe, self.task = pipe, task
+def _deliver(pipe: Connection, task: Task, candidate: Candidate, name: str, phases: Phases) -> None:
+    @contextmanager
+    def with_options(phase: Callable[[], AbstractContextManager[Subject]]) -> Iterator[Subject]:
+        with phase() as subject:
+            subject.progress = lambda text: pipe.send(Progress(text))
+            yield subject.with_options()
 
-    def started(self, candidate: Candidate | None) -> None:
-        self.pipe.send(("started", candidate))
+    try:
+        result = task([partial(with_options, phase) for phase in phases])
+    except Runtime.errors as error:
+        _show_traceback()
+        pipe.send(Settled(candidate, name, error=frames.describe(error)))
+    else:
+        pipe.send(Settled(candidate, name, result))
 
-    def built(self, candidate: Candidate, subject: Subject) -> None:
-        subject.progress = lambda text: self.pipe.send(("progress", text))
-        try:
-            result = self.task(subject.with_options())
-        except Runtime.errors as error:
-            if os.environ.get("NORMAUDIT_DEBUG"):
-                traceback.print_exc()
-            self.pipe.send(("failed", candidate, subject.name, frames.describe(error)))
-        else:
-            self.pipe.send(("built", candidate, subject.name, result))
 
-    def failed(self, candidate: Candidate, error: AuditError | None) -> None:
-        self.pipe.send(("failed", candidate, candidate.name, error))
+def _show_traceback() -> None:
+    if os.environ.get("NORMAUDIT_DEBUG"):
+        traceback.print_exc()
 
 
 def work(job: Job, project: Project | None, task: Task, pipe: Connection, scratch: str, threads: int) -> None:
@@ -60,19 +62,16 @@ def work(job: Job, project: Project | None, task: Task, pipe: Connection, scratc
     warnings.simplefilter("ignore")
     torch.set_num_threads(threads)
     tracker = guard.install(scratch)
-    rehearsal = Rehearsal(job, project or Project(job.root), _Reporter(pipe, task), tracker.files)
+    dry_run = DryRun(job, project or Project(job.root), pipe.send)
     try:
-        rehearsal.run()
-        pipe.send(("batch_size", rehearsal.batch_size()))
-        if skipped := rehearsal.runtime.skipped:
-            pipe.send(("setback", min(skipped, key=lambda error: "No module named" in error.message)))
+        dry_run.run()
         if os.environ.get("NORMAUDIT_DEBUG"):
-            print(job.script, *rehearsal.runtime.skipped, sep="\n  passed over ", file=sys.stderr, flush=True)
-    except BaseException as error:
-        if os.environ.get("NORMAUDIT_DEBUG"):
-            traceback.print_exc()
-        pipe.send(("stopped", frames.describe(error), error is rehearsal.flags.error))
-    pipe.send(("done", tracker.finish()))
+            print(job.script, *dry_run.runtime.errors_seen, sep="\n  skipped ", file=sys.stderr, flush=True)
+        pipe.send(Subjects(dry_run, tracker.files, partial(_deliver, pipe, task)).deliver_all())
+    except BaseException as error:  # noqa: BLE001  (whatever ends the user's code is the parent's to report)
+        _show_traceback()
+        pipe.send(Stopped(frames.describe(error), error is dry_run.flags.error))
+    pipe.send(Done(tracker.finish()))
     os._exit(0)
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import re
 from collections import UserDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -53,6 +54,20 @@ def outputs_in(result: Any) -> list[Tensor]:
     """Policies and density models return distributions; their parameters are the outputs."""
     parts = result if isinstance(result, tuple | list) else [result]
     return tensors_in([vars(p) if isinstance(p, torch.distributions.Distribution) else p for p in parts])
+
+
+def map_outputs(function: Callable[[Tensor], Tensor], result: Any) -> Any:
+    def mapped(part: Any) -> Any:
+        if not isinstance(part, torch.distributions.Distribution):
+            return map_tensors(function, part)
+        distribution = copy.copy(part)
+        vars(distribution).update(map_tensors(function, vars(part)))
+        shape = next((t.shape for t in tensors_in(vars(distribution))), part.batch_shape)
+        vars(distribution)["_batch_shape"] = shape[: len(part.batch_shape)]
+        return distribution
+
+    is_plain = type(result) in (tuple, list)
+    return type(result)(map(mapped, result)) if is_plain else mapped(result)
 
 
 @dataclass(frozen=True)
@@ -137,11 +152,13 @@ class Example:
         repeats = torch.cat([torch.tensor([False]), rows[1:] == rows[:-1]])
         return self.take(rows).map(lambda t, dim: _varied(t, dim, repeats))
 
-    def describe(self) -> str:
-        return ", ".join(
+    def describe(self, made_up: Collection[int] = ()) -> str:
+        """One sample's shapes, with ? for the sizes that came from placeholders."""
+        text = ", ".join(
             str(InputSpec(tuple(s for d, s in enumerate(t.shape) if d != dim), str(t.dtype).removeprefix("torch.")))
             for t, dim in list(zip(self.tensors, self.sample_dims()))[: len(tensors_in(self.calls[0]))]
         )
+        return re.sub(r"(?<![a-w\d])\d+", lambda size: "?" if int(size[0]) in made_up else size[0], text)
 
 
 def _varied(tensor: Tensor, dim: int | None, repeats: Tensor) -> Tensor:

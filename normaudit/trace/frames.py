@@ -67,6 +67,16 @@ def user_location(frame: FrameType | None) -> Location | None:
     return location_of(caller) if caller else None
 
 
+def user_stack(frame: FrameType | None) -> tuple[Location, ...]:
+    """Outermost first."""
+    return tuple(location_of(one) for one in walk(frame) if is_users(one.f_code.co_filename))[::-1]
+
+
+def home_of(kind: type) -> Path | None:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return Path(file).resolve() if file else None
+
+
 def receiver(frame: FrameType) -> object:
     """The `self` of a running method."""
     code = frame.f_code

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import math
+import re
+from functools import cache
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -37,12 +41,58 @@ def live_batch_norms(trace: Trace) -> list[Op]:
     return [op for op in trace.of(Kind.NORM) if op.name == "batch_norm" and uses_own_statistics(op)]
 
 
+def batch_statistics(trace: Trace) -> list[Op]:
+    """The live BatchNorms, and the means that hand-written ones take over the batch."""
+    by_hand = {(op.path, op.location): op for op in reversed(trace.ops) if _normalizes_over_batch(op)}
+    by_module = {op.path or op.location: op for op in by_hand.values()}
+    return sorted([*live_batch_norms(trace), *by_module.values()], key=lambda op: op.index)
+
+
+def _normalizes_over_batch(op: Op) -> bool:
+    if not (op.kind is Kind.REDUCE and op.from_input and op.grad_enabled and (samples := op.source.samples)):
+        return False
+    if (
+        samples.dim not in reduced_dims(op)
+        or op.source.channel_dim in reduced_dims(op)
+        or not handwritten_statistic(op)
+    ):
+        return False
+
+    def keeps_signal(other: Op) -> bool:
+        return other.weight is None and (other.numel == op.source.numel or other.samples is None)
+
+    # The normalized tensor goes on to a layer. A statistic that is only appended, as in StyleGAN, does not count.
+    layers = (user for user in downstream(op, keeps_signal) if user.weight or user.kind is Kind.ACTIVATION)
+    return any(user.source.numel == op.source.numel and user.source.samples for user in layers)
+
+
 def is_synchronised(module: nn.Module | None) -> bool:
-    """Apex and vendored versions share no base class with torch's, only the name."""
-    return any("sync" in kind.__name__.lower() and "norm" in kind.__name__.lower() for kind in type(module).__mro__)
+    return isinstance(module, nn.SyncBatchNorm) or _is_pooling_norm(cast(type, type(module)))
 
 
-def has_learnt_statistics(module: nn.Module) -> bool:
+@cache
+def _is_pooling_norm(kind: type) -> bool:
+    """Apex and vendored versions share no base class with torch's. Their code leads to a collective."""
+    if kind.__module__.startswith("torch."):
+        return False
+    names = _names_behind([base for base in kind.__mro__ if not base.__module__.startswith(("torch.", "builtins"))], 3)
+    pools = any(re.search("all_?(reduce|gather)|reduce_?add", name, re.IGNORECASE) for name in names)
+    return pools and (issubclass(kind, nn.modules.batchnorm._NormBase) or "running_mean" in names)
+
+
+def _names_behind(things: list[Any], depth: int) -> set[str]:
+    members = (member for thing in things for member in (vars(thing).values() if isinstance(thing, type) else [thing]))
+    functions = [inspect.unwrap(getattr(member, "__func__", member)) for member in members if inspect.isroutine(member)]
+    names: set[str] = set()
+    for function in filter(inspect.isfunction, functions):
+        named = function.__code__.co_names
+        reached = [function.__globals__[name] for name in named if name in function.__globals__]
+        own = [thing for thing in reached if not str(getattr(thing, "__module__", "torch")).startswith("torch")]
+        names |= {*named, *(_names_behind(own, depth - 1) if depth else ())}
+    return names
+
+
+def has_learnt_statistics(module: nn.Module | None) -> bool:
     """Older checkpoints have statistics but no counter."""
     if not isinstance(module, nn.modules.batchnorm._NormBase) or module.running_mean is None:
         return False

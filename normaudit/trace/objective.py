@@ -29,7 +29,7 @@ class Use:
 
 
 @dataclass(frozen=True)
-class Step:
+class Training:
     """What the training step does outside the model."""
 
     uses: dict[int, list[Use]] = field(default_factory=dict)
@@ -38,6 +38,7 @@ class Step:
     fed_back: bool = False  # the script passes the model's output to it again
     observed: bool = False
     single_at: Location | None = None  # a call on one sample in train mode, as when an agent acts
+    single_remainder: bool = False  # a last batch of one sample reaches the model
 
 
 def find_negatives(trace: Trace, outputs_are_logits: bool = False) -> Negatives | None:

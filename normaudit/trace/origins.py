@@ -6,7 +6,7 @@ import dis
 import inspect
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -16,7 +16,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from normaudit.findings import Location
+from normaudit.findings import Gap, Location
 from normaudit.trace.frames import is_plumbing, is_users
 
 ORIGIN_ATTRIBUTE = "_normaudit_origin"
@@ -78,6 +78,7 @@ class Init:
     withheld: bool = False  # of pretrained values: they were not read, and the tensor holds others
     in_constructor: bool = False  # of pretrained values: loaded before the model was finished
     partial: bool = False  # of withheld values: the load takes only the keys that match, whichever those are
+    gap: Gap | None = None  # why the values may not be those that training starts with
 
 
 # Keyed by storage, which `.data`, views and Parameter wrappers all share.
@@ -96,9 +97,9 @@ def init_of(tensor: Tensor | None) -> Init | None:
 
 
 @contextmanager
-def inits_pinned(model: nn.Module) -> Iterator[None]:
+def inits_pinned(inits: Mapping[Tensor, Init | None]) -> Iterator[None]:
     """Ties each init to its parameter, which gets a new storage when it is moved, cast or packed for cuDNN."""
-    _PINNED.update({parameter: init_of(parameter) for parameter in model.parameters()})
+    _PINNED.update(inits)
     try:
         yield
     finally:

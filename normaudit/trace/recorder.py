@@ -301,7 +301,7 @@ def record(
             trace.outputs = [recorder.op_of(tensor) for tensor in outputs_in(trace.result)]
             if after:
                 after(trace)
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001  (the user's code can raise anything)
             trace.error = error
         finally:
             recorder.restore_parameters()

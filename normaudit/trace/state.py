@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +13,11 @@ import numpy
 import torch
 from torch import nn
 
+from normaudit.trace.origins import carry_pretrained
+
 _CONTAINERS = frozenset({"_parameters", "_buffers", "_modules"})
-_MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) - _CONTAINERS
+_MODULE_PARTS = frozenset(vars(nn.Module()))
+_MODULE_ATTRIBUTES = _MODULE_PARTS - _CONTAINERS
 
 
 @contextmanager
@@ -65,3 +70,28 @@ def preserved(model: nn.Module) -> Iterator[None]:
             (container.extend if isinstance(container, list) else container.update)(contents)
         for parameter, original in data:
             parameter.data = original
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """A deep copy that copes with the computed weights of `weight_norm`, and shares settings that cannot be copied."""
+    computed = (
+        value for module in model.modules() for value in vars(module).values() if isinstance(value, torch.Tensor)
+    )
+    memo: dict[int, Any] = {id(tensor): tensor.detach().clone() for tensor in computed if not tensor.is_leaf}
+    for buffer in filter(nn.parameter.is_lazy, model.buffers()):
+        memo[id(buffer)] = type(buffer)(device=buffer.data.device, dtype=buffer.data.dtype)  # type: ignore[call-arg]
+    try:
+        duplicate = copy.deepcopy(model, dict(memo))
+    except Exception:  # noqa: BLE001  (the user's code can raise anything)
+        plain = (v for module in model.modules() for name, v in vars(module).items() if name not in _MODULE_PARTS)
+        duplicate = copy.deepcopy(model, memo | {id(value): value for value in plain if not _can_copy(value, memo)})
+    carry_pretrained(model, duplicate)
+    return duplicate
+
+
+def _can_copy(value: Any, memo: dict[int, Any]) -> bool:
+    try:
+        copy.deepcopy(value, dict(memo))
+    except Exception:  # noqa: BLE001  (the user's code can raise anything)
+        return isinstance(value, nn.Module | torch.Tensor) or inspect.ismethod(value)  # never shared with the original
+    return True

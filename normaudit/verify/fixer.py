@@ -8,18 +8,20 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from normaudit.findings import AuditError
-from normaudit.load.subject import Subject, copy_of
+from normaudit.findings import AuditError, Evidence
 from normaudit.probe.cost import measure_cost
 from normaudit.probe.devices import choose_device, device_of, on_device
 from normaudit.probe.examination import Examination
 from normaudit.probe.examine import examine
+from normaudit.probe.gaps import before_rules
+from normaudit.probe.subject import Subject
 from normaudit.results import Check, Declined, FixResult, Trial
 from normaudit.rewrite import live
 from normaudit.rewrite.changes import Change, DropLast, Plan, Reinitialize, SetArgument, SwapActivation, Unsafe
 from normaudit.rewrite.planner import EFFORTS, Planner, Request
 from normaudit.rules.engine import judge
 from normaudit.trace.example import Example
+from normaudit.trace.state import copy_of
 from normaudit.verify.checks import did_not_run, run_checks
 from normaudit.verify.snapshot import Snapshot, take_snapshot
 from normaudit.verify.trial import run_trial, trial_check
@@ -48,8 +50,10 @@ def examined(subject: Subject) -> Iterator[Examination]:
     if subject.setup.sketched.value:
         raise AuditError("the model is too large to rewrite and check without --full")
     with on_device(subject, choose_device(subject.options.device)), examine(subject, histograms=True) as examination:
-        if obstacle := examination.obstacle or subject.doubt:
-            raise obstacle
+        if examination.obstacle:
+            raise examination.obstacle
+        if gap := next((g for g in before_rules(examination) if g.evidence is Evidence.WEIGHTS), None):
+            raise AuditError(gap.message, gap.location)
         yield examination
 
 

@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from normaudit.findings import AuditError
-from normaudit.load import stored
-from normaudit.load.subject import Subject, copy_of
+from normaudit.inputs import stored
+from normaudit.probe.subject import Subject
 from normaudit.results import Check, Trial
 from normaudit.trace.example import Example, outputs_in
 from normaudit.trace.graph import Trace
 from normaudit.trace.queries import computed_by
-from normaudit.trace.state import seeded
+from normaudit.trace.state import copy_of, seeded
 
 STEPS = 300
 _OVERFIT_STEPS = 80

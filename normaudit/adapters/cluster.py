@@ -1,0 +1,147 @@
+"""Shows the user's code the GPUs and process group that it expects, and notes how it uses them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.nn.functional as differentiable
+from torch import Tensor, nn
+
+from normaudit.dryrun.placeholders import UnstatedCount
+from normaudit.dryrun.runtime import UNSTATED_WORLD_SIZE
+from normaudit.findings import Fact
+from normaudit.observe.events import DevicesStated, ProcessGroupStarted, Wrapped
+from normaudit.observe.observer import Observer
+from normaudit.trace import frames
+from normaudit.trace.patching import Patches, returning
+from normaudit.trace.unseen import is_placeholder
+
+
+class Cluster:
+    def __init__(self, observer: Observer, devices: Fact) -> None:
+        self.log, self.devices = observer.log, devices
+        self.initialized = False
+        self.log += [DevicesStated(devices)] * bool(devices.value)
+
+    def start_process_group(self) -> None:
+        self.log += [ProcessGroupStarted()] * (not self.initialized)
+        self.initialized = True
+
+    def note_wrapped(self, kind: str, module: nn.Module, devices: int | None = None, splits: bool = False) -> None:
+        self.log.append(Wrapped(kind, module, frames.user_location(sys._getframe(1)), devices, splits))
+
+    @property
+    def count(self) -> int:
+        return self.devices.value or UnstatedCount()
+
+    def note_devices(self, count: Any) -> None:
+        if not self.devices.value and type(count) is int and count > 0:
+            self.devices = Fact(count, frames.user_location(sys._getframe(1)))
+            self.log.append(DevicesStated(self.devices))
+
+    def install(self, patches: Patches) -> None:
+        size = str(self.devices.value or UNSTATED_WORLD_SIZE)
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+        self._install_cuda(patches)
+        self._install_collectives(patches)
+        self._install_wrappers(patches)
+
+    def _install_cuda(self, patches: Patches) -> None:
+        cuda: Any = torch.cuda
+        patches.for_users(cuda, "device_count", lambda: self.count)
+        answers = {
+            "is_available": True,
+            "is_bf16_supported": True,
+            "current_device": 0,
+            "get_device_capability": (7, 0),
+        }
+        for name, answer in answers.items():
+            patches.for_users(cuda, name, returning(answer))
+        for name in ("set_device", "synchronize", "empty_cache", "manual_seed", "manual_seed_all"):
+            patches.for_users(cuda, name, returning(None))
+        for name in (
+            "FloatTensor",
+            "LongTensor",
+            "ByteTensor",
+            "BoolTensor",
+            "IntTensor",
+            "DoubleTensor",
+            "HalfTensor",
+        ):
+            setattr(cuda, name, getattr(torch, name))
+        for name in (
+            "set_default_device",
+            "set_default_tensor_type",
+            "set_num_threads",
+            "use_deterministic_algorithms",
+        ):
+            patches.for_users(torch, name, returning(None))
+        scaler: Any = torch.amp.GradScaler
+        start = scaler.__init__
+        scaler.__init__ = lambda self, *args, **kwargs: start(self, "cpu", enabled=False)
+
+    def _install_collectives(self, patches: Patches) -> None:
+        def start(
+            backend: Any = None, init_method: Any = None, timeout: Any = None, world_size: Any = -1, **_: Any
+        ) -> None:
+            self.start_process_group()
+            if not is_placeholder(world_size) and world_size > 1:
+                self.note_devices(world_size)
+
+        def all_gather(outputs: list[Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+            self.start_process_group()
+            for output in outputs:
+                output.copy_(tensor.detach())
+
+        def into_tensor(output: Tensor, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+            output.copy_(torch.cat([tensor.detach()] * self.count).view(output.shape))
+
+        fakes: dict[str, Callable[..., Any]] = {
+            "init_process_group": start,
+            "is_initialized": lambda: self.initialized,
+            "get_world_size": lambda *args, **kwargs: self.count,
+            "get_rank": returning(0),
+            "get_backend": returning("nccl"),
+            "all_gather": all_gather,
+            "all_gather_into_tensor": into_tensor,
+        }
+        quiet = (
+            "barrier broadcast all_reduce reduce destroy_process_group new_group "
+            "broadcast_object_list all_gather_object"
+        )
+        for name, fake in (fakes | dict.fromkeys(quiet.split(), returning(None))).items():
+            patches.for_users(dist, name, fake)
+        patches.for_users(differentiable, "all_gather", lambda tensor, *args, **kwargs: (tensor,) * self.count)
+        patches.for_users(differentiable, "all_reduce", lambda tensor, *args, **kwargs: tensor)
+        sampler: Any = torch.utils.data.DistributedSampler
+        build = sampler.__init__
+        sampler.__init__ = lambda self, dataset, num_replicas=None, rank=None, *args, **kwargs: build(
+            self, dataset, 1, 0, *args, **kwargs
+        )
+
+    def _install_wrappers(self, patches: Patches) -> None:
+        def wrap(kind: str) -> Callable[..., None]:
+            def start(wrapper: Any, module: nn.Module, device_ids: Any = None, *args: Any, **kwargs: Any) -> None:
+                nn.Module.__init__(wrapper)
+                wrapper.module, wrapper.device_ids = module, []
+                listed = (
+                    isinstance(device_ids, list | tuple) and device_ids and not any(map(is_placeholder, device_ids))
+                )
+                count = len(device_ids) if listed and kind == "DataParallel" else None
+                self.note_wrapped(kind, module, count, splits=kind == "DataParallel")
+
+            return start
+
+        kinds: list[Any] = [nn.DataParallel, nn.parallel.DistributedDataParallel]
+        for kind in kinds:
+            kind.__init__ = wrap(kind.__name__)
+            kind.forward = lambda wrapper, *args, **kwargs: wrapper.module(*args, **kwargs)
+            kind.train, kind.no_sync = nn.Module.train, lambda wrapper: contextlib.nullcontext()
+            kind.__getstate__, kind.__setstate__ = lambda wrapper: vars(wrapper).copy(), nn.Module.__setstate__
+        patches.for_users(nn.parallel, "data_parallel", lambda module, inputs, *args, **kwargs: module(inputs))

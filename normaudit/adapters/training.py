@@ -1,0 +1,63 @@
+"""Keeps torch from training, compiling or reseeding."""
+
+from __future__ import annotations
+
+import random
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+
+from normaudit.dryrun.answers import connected
+from normaudit.dryrun.runtime import Runtime
+from normaudit.trace.patching import Patches, returning
+from normaudit.trace.unseen import is_placeholder
+
+_MAX_BACKWARDS = 2_000
+
+
+def install_for_models(patches: Patches) -> None:
+    """What a model's own code may also do while it is audited."""
+    for owner in (torch.Tensor, torch.autograd):
+        patches.for_users(owner, "backward", returning(None))
+    for library, name in ((torch, "compile"), (torch.jit, "script"), (torch.jit, "trace")):
+        patches.for_users(library, name, _uncompiled)
+    for library, name in ((torch, "manual_seed"), (torch, "seed"), (random, "seed"), (numpy.random, "seed")):
+        patches.for_users(library, name, returning(torch.default_generator))
+    # Their wrappers import torch._dynamo, which takes as long as torch itself.
+    for name in ("add_param_group", "zero_grad", "state_dict", "load_state_dict"):
+        function = getattr(torch.optim.Optimizer, name)
+        patches.set(torch.optim.Optimizer, name, getattr(function, "__wrapped__", function))
+
+
+def _uncompiled(*args: Any, **kwargs: Any) -> Any:
+    targets = (*args[:1], *(kwargs[name] for name in ("model", "obj", "func") if name in kwargs))
+    return targets[0] if targets and targets[0] is not None else lambda function: function
+
+
+def install_for_script(patches: Patches, runtime: Runtime) -> None:
+    def backward(*args: Any, **kwargs: Any) -> None:
+        if runtime.observer.backwards > _MAX_BACKWARDS:  # a library's loop, which cannot be left in any other way
+            raise runtime.stop("a library's training loop could not be shortened", "give the script fewer steps")
+
+    def disarm(optimizer: Any) -> None:
+        def step(_: Any, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+            with torch.enable_grad():
+                return closure() if callable(closure) else None
+
+        patches.set(optimizer, "step", types.MethodType(step, optimizer))
+
+    def without_absent_weights(register: Callable[..., None]) -> Callable[..., None]:
+        def register_buffer(loss: nn.Module, name: str, tensor: Any, *args: Any, **kwargs: Any) -> None:
+            register(loss, name, None if is_placeholder(tensor) else tensor, *args, **kwargs)
+
+        return register_buffer
+
+    for owner in (torch.Tensor, torch.autograd):
+        patches.wrap(owner, "backward", lambda real: backward)
+    patches.after(torch.optim.Optimizer, "__init__", disarm)
+    patches.wrap(nn.modules.loss._Loss, "register_buffer", without_absent_weights)
+    runtime.observer.recorder.recover = lambda inputs: connected(torch.zeros(()), inputs)

@@ -1,0 +1,207 @@
+"""Answers a script's calls of its models from one small run for each kind of call."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normaudit.dryrun.placeholders import SIZE, Placeholder
+from normaudit.dryrun.runtime import Runtime
+from normaudit.dryrun.snapshots import Snapshots
+from normaudit.findings import AuditError, Evidence, Gap
+from normaudit.inputs.entries import has_forward, is_model, materialize_lazy
+from normaudit.inputs.search import Search, parameters_of
+from normaudit.inputs.sizing import fit
+from normaudit.observe.events import BatchDrawn, ModelCall
+from normaudit.observe.observer import Answer
+from normaudit.trace import frames
+from normaudit.trace.example import Call, Example, map_outputs, outputs_in, tensors_in
+from normaudit.trace.graph import Op, Trace
+from normaudit.trace.objective import Negatives, find_negatives
+from normaudit.trace.recorder import record
+from normaudit.trace.table import Kind
+from normaudit.trace.unseen import gap_in, holds_placeholder
+
+_MAX_SAMPLER_CALLS = 8
+_MAX_OUTPUT_VALUES = 8_000_000
+_KEPT_EXAMPLES = 2  # for each kind of call from one line
+
+
+class Connected(torch.autograd.Function):
+    """Puts a value that was computed elsewhere into the autograd graph, after the tensors that it comes from."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, *sources: Tensor) -> Tensor:
+        ctx.shapes = [source.shape for source in sources]
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(gradient.mean().expand(shape) for shape in ctx.shapes)
+
+
+def connected(value: Tensor, sources: list[Tensor]) -> Tensor:
+    learning = [source for source in sources if source.requires_grad]
+    return Connected.apply(value, *learning) if learning and torch.is_grad_enabled() else value.clone()
+
+
+@dataclass
+class _SmallRun:
+    example: Example
+    trace: Trace
+    inner: dict[nn.Module, Example] = field(default_factory=dict)
+    negatives: Negatives | None = None
+    gaps: tuple[Gap, ...] = ()
+    kept: Example | None = None  # the latest copy of a call's real inputs
+
+
+class Answers:
+    """`running` readies a model to be run. `wanted` tells the models that will be audited."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        snapshots: Snapshots,
+        running: Callable[[nn.Module], AbstractContextManager[None]],
+        wanted: Callable[[nn.Module], bool],
+        placeholder_sizes: set[int],
+    ) -> None:
+        self.runtime, self.snapshots, self.running, self.wanted = runtime, snapshots, running, wanted
+        self.placeholder_sizes = placeholder_sizes
+        self._runs: dict[Any, _SmallRun] = {}
+        self._kept: Counter[object] = Counter()
+
+    def __call__(self, event: ModelCall, call: Call, run: Callable[[], Any]) -> Answer:
+        module, given = event.module, [call.args, call.kwargs]
+        lacking = holds_placeholder(given)
+        if call.method != "__call__" and has_forward(module) and (lacking or not event.grad_enabled):
+            event.grad_enabled = event.grad_enabled and "generat" not in call.method
+            return Answer(self._placeholder(event, gap_in(given)))  # sampling can take thousands of passes
+        drawn = next((e for e in reversed(self.runtime.observer.log[-50:]) if isinstance(e, BatchDrawn)), None)
+        example = Example((call,))
+        if example.tensors and len(shape := example.tensors[0].shape) > 1 and drawn:
+            example = replace(example, axis=int(shape[1] == drawn.samples and shape[0] % shape[1] != 0))
+        small = self._small_run(event, example, lacking)
+        event.state = self.snapshots.take(event)
+        if small.trace.error is not None:
+            event.error, event.rows = frames.describe(small.trace.error), None if lacking else event.rows
+            return Answer(self._placeholder(event, gap_in(given) or _gap_for(event.error)))
+        self._describe(event, example, small, drawn)
+        loader = event.loader or (drawn and drawn.loader)
+        rows = event.rows or (loader and loader.batch_size) or small.example.batch
+        if not small.example.guessed and not event.rows and not example.unbatched:
+            rows = replace(example, axis=small.example.axis).batch
+        sources = [*tensors_in(given), *module.parameters()]
+        return Answer(_as_if_full(small, rows, sources), small.trace.outputs)
+
+    @staticmethod
+    def _placeholder(event: ModelCall, gap: Gap | None) -> Placeholder:
+        output = Placeholder(
+            "output", gap=gap or Gap(Evidence.LOSS, "the model was not run here", event.location, "call its forward")
+        )
+        output._loader = event.loader
+        return output
+
+    def _describe(self, event: ModelCall, example: Example, small: _SmallRun, drawn: BatchDrawn | None) -> None:
+        event.inner, event.negatives, event.gaps = small.inner, small.negatives, small.gaps
+        example = replace(example, axis=small.example.axis)
+        self._kept[id(small), event.stack] += 1
+        if small.example.guessed:
+            event.example = small.example
+        else:
+            if small.kept is None or (event.grad_enabled and self._kept[id(small), event.stack] <= _KEPT_EXAMPLES):
+                small.kept = example.map(lambda tensor, _: tensor.detach().clone())
+            event.example = small.kept
+        if any(op.kind is Kind.LINEAR and len(op.source.shape) == 1 for op in small.trace.layers[:1]):
+            event.example, event.rows = None, 1  # one state with no batch axis, as when an agent acts
+        elif example.unbatched:
+            first = next(iter((*example.calls[0].args, *example.calls[0].kwargs.values())))
+            event.rows = int(first.batch_sizes[0]) if hasattr(first, "batch_sizes") else len(first)
+        elif event.rows:
+            made_up = example.batch in self.placeholder_sizes or (
+                self.runtime.loops.failures and example.batch % SIZE == 0
+            )
+            event.rows = None if made_up and not (drawn and drawn.samples) else example.batch
+
+    def _small_run(self, event: ModelCall, example: Example, lacking: bool) -> _SmallRun:
+        call = example.calls[0]
+        settings = [value for value in (*call.args, *call.kwargs.values()) if type(value) in (bool, str, type(None))]
+        shapes = [tensor.shape for tensor in example.tensors]
+        key = (event.module, call.method, lacking, *event.modes.items(), *shapes, *settings, *call.kwargs)
+        if key not in self._runs:
+            decided = len(self.runtime.decisions)
+            with self.running(event.module):
+                self._runs[key] = self._first_run(event, example, lacking)
+            self._runs[key].gaps = tuple(self.runtime.decisions[decided:][:1]) if not lacking else ()
+        return self._runs[key]
+
+    def _first_run(self, event: ModelCall, example: Example, lacking: bool) -> _SmallRun:
+        module, call = event.module, example.calls[0]
+        parts = [part for part in module.modules() if part is not module and self.wanted(part)]
+        inner: dict[nn.Module, Example] = {}
+
+        def note(part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            inner[part] = Example((Call(args, kwargs),)).map(lambda tensor, _: tensor.detach().clone())
+
+        def run(one: Example) -> Trace:
+            hooks = [part.register_forward_pre_hook(note, with_kwargs=True) for part in parts]
+            if not (event.grad_enabled and module.training) and not self.wanted(module):
+                hooks += [part.register_forward_pre_hook(_few_calls()) for part in module.children() if is_model(part)]
+            try:
+                return record(module, one)
+            finally:
+                for hook in hooks:
+                    hook.remove()
+
+        trace = Trace(error=AuditError("the data is not there"))
+        try:
+            if not lacking:
+                materialize_lazy(module, example)
+                example, trace = fit(module, example, run, smallest=True)
+            if trace.error is not None and self.wanted(module) and event.grad_enabled:
+                names = [parameter.name for parameter in parameters_of(module, call.method)]
+                given = (dict(zip(names, call.args)) | call.kwargs).items()
+                example = Search(module, call.method, {k: v for k, v in given if not holds_placeholder(v)}).run()
+                materialize_lazy(module, example)
+                trace = run(example)
+        except AuditError as error:
+            return _SmallRun(example, Trace(error=error if lacking or not trace.ops else trace.error))
+        return _SmallRun(example, trace, inner, None if trace.error else find_negatives(trace))
+
+
+def _gap_for(error: AuditError) -> Gap:
+    return Gap(Evidence.LOSS, error.message, error.location, "give real batches with --data")
+
+
+def _as_if_full(small: _SmallRun, rows: int, sources: list[Tensor]) -> Any:
+    """The small run's outputs, repeated to the script's batch size."""
+    trace, batch = small.trace, small.example.batch
+    made: dict[int, Op] = {id(tensor): op for tensor, op in zip(outputs_in(trace.result), trace.outputs)}
+
+    def full(tensor: Tensor) -> Tensor:
+        op, value = made[id(tensor)], tensor.detach()
+        if (axis := op.samples) and tensor.numel() * rows <= _MAX_OUTPUT_VALUES * batch and not small.example.unbatched:
+            picked = torch.arange(max(axis.size * rows // batch, 1)) % axis.size
+            split = value.unflatten(axis.dim, (-1, axis.size, axis.inner))
+            value = split.index_select(axis.dim + 1, picked).flatten(axis.dim, axis.dim + 2)
+        return connected(value, sources if value.is_floating_point() else [])
+
+    return map_outputs(full, trace.result)
+
+
+def _few_calls() -> Callable[..., None]:
+    """A sampler calls its network a thousand times, and the first few show all there is to see."""
+    turns = itertools.count()
+
+    def hook(*_: Any) -> None:
+        if next(turns) >= _MAX_SAMPLER_CALLS:
+            raise AuditError("sampling was cut short")
+
+    return hook

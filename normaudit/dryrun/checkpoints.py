@@ -1,0 +1,154 @@
+"""Withholds downloaded weights, and marks the parameters that would have received them."""
+
+from __future__ import annotations
+
+import copy
+import os
+import re
+import sys
+from collections import OrderedDict
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.utils.model_zoo
+from torch import nn
+
+from normaudit.dryrun.placeholders import Placeholder
+from normaudit.dryrun.runtime import Runtime
+from normaudit.project.resuming import resumes_training
+from normaudit.trace import frames
+from normaudit.trace.example import tensors_in
+from normaudit.trace.origins import Init, note_init, site_of
+from normaudit.trace.patching import Patches, returning
+
+_MAX_LOADED_BYTES = 200_000_000
+_RECEIPT = b"normaudit checkpoint "
+
+
+class Withheld(OrderedDict[str, Any]):
+    """A checkpoint that was not read, with every key that code might look for."""
+
+    def __missing__(self, key: Any) -> Any:
+        return type(self)(self) if re.search("state|model|net|weights", str(key)) else Placeholder(str(key))
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        return super().pop(key, None)
+
+    def __delitem__(self, key: Any) -> None:
+        self.pop(key)
+
+
+class Unsaved(Withheld):
+    """A checkpoint of the script's own run, which says nothing about how training starts."""
+
+    def __missing__(self, key: Any) -> Any:
+        return Placeholder(str(key), value=0) if re.search("epoch|step|iter", str(key)) else super().__missing__(key)
+
+
+def _pretrained_here() -> Init:
+    caller = frames.user_frame(sys._getframe(1))
+    building = any(
+        f.f_code.co_name == "__init__" and isinstance(frames.receiver(f), nn.Module) for f in frames.walk(caller)
+    )
+    return Init("pretrained", site_of(caller) if caller else None, pretrained=True, in_constructor=building)
+
+
+def mark_pretrained(module: nn.Module, partial: bool = False) -> None:
+    init = replace(_pretrained_here(), withheld=True, partial=partial)
+    for parameter in module.parameters():
+        if not nn.parameter.is_lazy(parameter):
+            note_init(parameter, init)
+
+
+def _snapshot(contents: Any) -> Any:
+    """Cloning keeps what is known of each tensor's init, and costs nothing for a deferred one."""
+    held = tensors_in(contents.state_dict(keep_vars=True) if isinstance(contents, nn.Module) else contents)
+    memo = {id(t): t.detach().clone() for t in held if not isinstance(t, nn.Parameter)}
+    try:
+        return copy.deepcopy(contents, memo)
+    except (TypeError, RuntimeError):  # it holds a lock, or a result with a gradient
+        return contents
+
+
+def _receipt_in(file: Any) -> int | None:
+    """The number of a checkpoint that this run saved."""
+    is_stream = hasattr(type(file), "read")
+    if not (file.seekable() if is_stream else os.path.isfile(file)):
+        return None
+    with nullcontext(file) if is_stream else open(file, "rb") as stream:
+        head = stream.read(len(_RECEIPT) + 8)
+        if head.startswith(_RECEIPT):
+            return int(head.removeprefix(_RECEIPT))
+        stream.seek(-len(head), os.SEEK_CUR)
+    return None
+
+
+class Checkpoints:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._saved: list[Any] = []  # what the script wrote itself is not pretrained
+        self._awaited = False  # code often copies a checkpoint into another dict before it loads it
+
+    def withhold(self, *args: Any, **kwargs: Any) -> Withheld:
+        """Code inside a constructor must not fail, so it is shown the keys of the module that it has at hand."""
+        self._awaited = True
+        caller = frames.user_frame(sys._getframe(1)) if self.runtime.in_model else None
+        at_hand = [value for value in caller.f_locals.values() if isinstance(value, nn.Module)] if caller else []
+        return Withheld(at_hand[-1].state_dict() if at_hand and "_modules" in vars(at_hand[-1]) else {})
+
+    def install(self, patches: Patches) -> None:
+        read, load = torch.load, nn.Module.load_state_dict
+
+        def torch_load(f: Any, *args: Any, **kwargs: Any) -> Any:
+            file = f
+            if (number := _receipt_in(file)) is not None:
+                return _snapshot(self._saved[number])
+            if hasattr(file, "read"):
+                return read(file, *args, **kwargs)
+            if not os.path.isfile(os.fspath(file)) and self.runtime.is_expected(FileNotFoundError()):
+                raise FileNotFoundError(file)  # the script resumes if it can, and starts afresh if not
+            place = frames.user_location(sys._getframe(1))
+            if place and not self.runtime.in_model and resumes_training(place, os.fspath(file)):
+                return Unsaved()
+            if not os.path.isfile(os.fspath(file)) or os.path.getsize(os.fspath(file)) > _MAX_LOADED_BYTES:
+                return self.withhold()
+            with open(file, "rb") as stream:
+                contents = read(stream, "cpu", weights_only=kwargs.get("weights_only", True))
+            init = _pretrained_here()
+            for tensor in tensors_in(contents):
+                note_init(tensor, init)
+            return contents
+
+        def load_state_dict(module: nn.Module, state_dict: Any, strict: bool = True, *args: Any, **kwargs: Any) -> Any:
+            if not (self._awaited or isinstance(state_dict, Withheld | Placeholder)):
+                return load(module, state_dict, strict, *args, **kwargs)
+            if not (isinstance(state_dict, Unsaved) and strict):
+                self._awaited = False
+                merged_into_own = hasattr(state_dict, "_metadata") and not isinstance(state_dict, Placeholder)
+                mark_pretrained(module, partial=not strict or merged_into_own)
+            return nn.modules.module._IncompatibleKeys([], [])
+
+        def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+            """The file holds only a receipt, since large weights and placeholders have no bytes to write."""
+            with nullcontext(f) if hasattr(type(f), "write") else open(f, "wb") as stream:
+                stream.write(_RECEIPT + b"%08d" % len(self._saved))
+            self._saved.append(_snapshot(obj))
+
+        def hub_load(repo_or_dir: str, model: str, *args: Any, **kwargs: Any) -> Any:
+            if not repo_or_dir.startswith("pytorch/vision"):
+                raise ImportError(f"a scan does not download {repo_or_dir} from torch.hub")
+            import torchvision
+
+            return torchvision.models.get_model_builder(model)(*args, **kwargs)
+
+        for owner, name, replacement in (
+            (torch, "load", torch_load),
+            (torch, "save", save),
+            (nn.Module, "load_state_dict", load_state_dict),
+            (torch.hub, "load_state_dict_from_url", lambda *args, **kwargs: self.withhold()),
+            (torch.utils.model_zoo, "load_url", lambda *args, **kwargs: self.withhold()),
+            (torch.hub, "load", hub_load),
+        ):
+            patches.wrap(owner, name, returning(replacement))

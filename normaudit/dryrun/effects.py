@@ -1,0 +1,208 @@
+"""What a statement that did not run could have done, from the torch calls that it leads to and the values it names."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+
+from normaudit.project.outline import Function, last_name
+
+_TRAINS = frozenset({"backward", "manual_backward", "fit", "Trainer", "LightningCLI"})
+_INITS = frozenset(name for name in dir(nn.init) if name.endswith("_") and not name.startswith("_"))
+_IN_PLACE = frozenset(name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_"))
+_WRITES = _INITS | _IN_PLACE - {"requires_grad_"} | {"apply", "load_state_dict", "reset_parameters"}
+_SWITCHES = frozenset({"eval", "train", "requires_grad", "requires_grad_", "momentum", "convert_sync_batchnorm"})
+_NOT_LAYERS = (nn.modules.loss._Loss, nn.DataParallel, nn.parallel.DistributedDataParallel)
+_LAYERS = frozenset(
+    name
+    for name, kind in vars(nn).items()
+    if isinstance(kind, type) and issubclass(kind, nn.Module) and kind is not nn.Module
+    if not issubclass(kind, _NOT_LAYERS)
+)
+
+
+class Statement:
+    """`names` are all that it mentions, itself or through the user's functions."""
+
+    def __init__(self, node: ast.stmt, names: frozenset[str]) -> None:
+        self.node, self.names = node, names
+        self.may_train = not names.isdisjoint(_TRAINS)
+        self.called = {last_name(part) for part in ast.walk(node) if isinstance(part, ast.Call)}
+
+    @property
+    def builds_layers(self) -> bool:
+        return not self.names.isdisjoint(_LAYERS)
+
+    @property
+    def only_builds(self) -> bool:
+        return self.builds_layers and not self.may_train
+
+    @property
+    def initializes(self) -> bool:
+        """It calls one of torch's inits itself, so it writes to weights even if it cannot be told to which."""
+        return not self.called.isdisjoint(_INITS)
+
+    def values(self, frame: FrameType) -> list[Any]:
+        """The variables that it names, each followed through its attributes as far as the first tensor."""
+        scope, found = {**frame.f_globals, **frame.f_locals}, []
+        inner = {id(part.value) for part in ast.walk(self.node) if isinstance(part, ast.Attribute | ast.Subscript)}
+        for part in ast.walk(self.node):
+            if id(part) not in inner and isinstance(part, ast.Name | ast.Attribute | ast.Subscript):
+                chain = list(_chain(part, scope))
+                tensors = (value for value in chain if isinstance(value, Tensor))
+                modules = (value for value in reversed(chain) if isinstance(value, nn.Module))
+                found += [*tensors, *modules, *reversed(chain)][:1]
+        own = {part.id for part in ast.walk(self.node) if isinstance(part, ast.Name)}
+        reached = (frame.f_globals.get(name) for name in sorted(self.names - own))
+        return found + [value for value in reached if isinstance(value, nn.Module)]
+
+    def writes(self, frame: FrameType) -> bool:
+        targets = (_chain(target, {**frame.f_globals, **frame.f_locals}) for target in _assigned(self.node))
+        replaces = any(
+            isinstance(value, nn.Module | nn.Parameter) for chain in targets for value in list(chain)[-2:][1:]
+        )
+        assigns_data = any(last_name(target) == "data" for target in _assigned(self.node))
+        return (replaces or assigns_data or not self.names.isdisjoint(_WRITES)) and "grad" not in self.names
+
+    @property
+    def switches(self) -> bool:
+        return not self.names.isdisjoint(_SWITCHES)
+
+
+def parameters_in(values: list[Any]) -> list[Tensor]:
+    """Of the models among some values, also of those that a list or a trainer holds."""
+    found: list[Tensor] = []
+    for value in values:
+        held = [value]
+        if isinstance(value, list | tuple):
+            held = list(value[:100])
+        elif not isinstance(value, nn.Module | Tensor | type | int) and type(value).__module__ != "builtins":
+            held = list(getattr(value, "__dict__", {}).values())
+        for one in held:
+            if isinstance(one, nn.Module) and "_modules" in vars(one):
+                found += one.parameters()
+            elif isinstance(one, nn.Parameter):
+                found.append(one)
+    return found
+
+
+def _assigned(node: ast.stmt) -> Iterator[ast.expr]:
+    for part in ast.walk(node):
+        if isinstance(part, ast.Attribute | ast.Subscript) and isinstance(part.ctx, ast.Store):
+            yield part
+
+
+def _chain(node: ast.expr, scope: dict[str, Any]) -> Iterator[Any]:
+    """The values along `a.b[0].c`, as far as they exist."""
+    if isinstance(node, ast.Name):
+        yield from [scope[node.id]] if node.id in scope else []
+    elif isinstance(node, ast.Attribute | ast.Subscript):
+        before = list(_chain(node.value, scope))
+        yield from before
+        with suppress(Exception):  # any property or container of the user's
+            if isinstance(node, ast.Attribute):
+                yield getattr(before[-1], node.attr)
+            elif isinstance(before[-1], nn.Module | list | tuple | dict):
+                yield before[-1][ast.literal_eval(node.slice)]  # type: ignore[index]
+
+
+class Code:
+    """The user's files that have run. They are parsed again only when something is asked."""
+
+    def __init__(self) -> None:
+        self.sources: dict[str, str | bytes] = {}
+        self._trees: dict[str, ast.Module] = {}
+        self._functions: dict[str, list[ast.AST]] = defaultdict(list)
+        self._methods: dict[str, list[ast.AST]] = defaultdict(list)
+        self._statements: dict[tuple[str, int], Statement | None] = {}
+
+    def _index(self) -> None:
+        for file in [file for file in self.sources if file not in self._trees]:
+            self._trees[file] = ast.parse(self.sources[file])
+            self._statements.clear()
+            self._add(self._trees[file].body, self._functions)
+
+    def _add(self, body: list[ast.stmt], table: dict[str, list[ast.AST]]) -> None:
+        for node in body:
+            if isinstance(node, ast.ClassDef):
+                methods = (part for part in node.body if isinstance(part, Function))
+                self._functions[node.name] += [part for part in methods if part.name in ("__init__", "__call__")]
+                self._add(node.body, self._methods)
+            elif isinstance(node, Function):
+                table[node.name].append(node)
+                self._add(node.body, self._functions)
+            else:
+                self._add(_inside(node), table)
+
+    def names_behind(self, nodes: list[ast.stmt]) -> frozenset[str]:
+        self._index()
+        waiting: list[ast.AST] = list(nodes)
+        seen: set[ast.AST] = set()
+        names: set[str] = set()
+        while waiting:
+            node = waiting.pop()
+            variables, attributes = _mentions(node)
+            names |= variables | attributes
+            # `train` and `forward` are nearly always torch's, except where a script's own statement calls them.
+            own = attributes if node in nodes else {name for name in attributes if not hasattr(nn.Module, name)}
+            fresh = {found for name in variables | own for found in self._functions.get(name, ())}
+            fresh |= {found for name in own for found in self._methods.get(name, ())}
+            waiting += fresh - seen
+            seen |= fresh
+        return frozenset(names)
+
+    def statement_at(self, frame: FrameType) -> Statement | None:
+        """The innermost statement that holds a frame's line."""
+        self._index()
+        key = frame.f_code.co_filename, frame.f_lineno
+        if key not in self._statements:
+            node = next(reversed(self._holders(*key)), None)
+            self._statements[key] = Statement(node, self.names_behind([node])) if node else None
+        return self._statements[key]
+
+    def may_train_after(self, frame: FrameType) -> bool:
+        """Whether the code after a frame's line, in the same function, holds a backward pass."""
+        self._index()
+        holders = self._holders(frame.f_code.co_filename, frame.f_lineno)
+        start = max((n for n, node in enumerate(holders) if isinstance(node, Function)), default=-1)
+        blocks = [self._trees[frame.f_code.co_filename].body, *map(_inside, holders)] if holders else []
+        later = [node for block in blocks[start + 1 :] for node in block if node.lineno > frame.f_lineno]
+        return not self.names_behind([n for n in later if not _is_definition(n)]).isdisjoint(_TRAINS)
+
+    def may_train(self, file: str) -> bool:
+        self._index()
+        return file in self._trees and not self.names_behind(list(self._trees[file].body)).isdisjoint(_TRAINS)
+
+    def _holders(self, file: str, line: int) -> list[ast.stmt]:
+        holders: list[ast.stmt] = []
+        block = self._trees[file].body if file in self._trees else []
+        while node := next((n for n in block if n.lineno <= line <= (n.end_lineno or n.lineno)), None):
+            holders.append(node)
+            block = _inside(node)
+        return holders
+
+
+def _is_definition(node: ast.AST) -> bool:
+    return isinstance(node, Function | ast.ClassDef)
+
+
+def _inside(node: ast.stmt) -> list[ast.stmt]:
+    blocks = (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ()))
+    return [part for block in blocks for name in ("body", "orelse", "finalbody") for part in getattr(block, name, ())]
+
+
+@cache
+def _mentions(node: ast.AST) -> tuple[frozenset[str], frozenset[str]]:
+    """Its variables and its attributes."""
+    parts = list(ast.walk(node))
+    return (
+        frozenset(part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load)),
+        frozenset(part.attr for part in parts if isinstance(part, ast.Attribute)),
+    )

@@ -1,0 +1,154 @@
+"""Gives a script's argument parser the user's flags, and something workable for what it requires."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from normaudit.dryrun.placeholders import Placeholder, placeholder_for
+from normaudit.dryrun.runtime import Finished
+from normaudit.findings import AuditError, Evidence, Fact, Gap, relative_path
+from normaudit.project.job import Steering
+from normaudit.trace import frames
+from normaudit.trace.patching import Patches, returning
+
+_CONFIG_FLAG = re.compile(r"config|cfg|^opt$|yaml|hparams|^conf$|^c$")
+_DISTRIBUTED_FLAG = re.compile(r"distributed|ddp|world_size|^rank$|sync_?bn")
+_CONFIG_FILE = re.compile(r"\.(ya?ml|json|toml)$")
+
+
+@dataclass
+class Flags:
+    given: tuple[str, ...]
+    steering: Steering
+    assumed: dict[str, Any] = field(default_factory=dict)
+    error: AuditError | None = None
+    _launched: dict[str, str] = field(default_factory=dict)  # what the launch command sets differently
+    _followed: bool = False
+
+    @property
+    def launch(self) -> Fact:
+        note = "used" if self._followed else "not used, since it is one example; pass it after -- to scan with it"
+        flags = " ".join(f"{flag} {value}" for flag, value in self._launched.items())
+        return Fact(flags, self.steering.documented_at, note) if flags else Fact()
+
+    def install(self, patches: Patches) -> None:
+        parse = argparse.ArgumentParser.parse_known_args
+
+        def parse_known_args(parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None) -> Any:
+            for action in parser._actions:
+                self._relax(action)
+            for group in parser._mutually_exclusive_groups:
+                group.required = False
+            commands = next((a for a in parser._actions if isinstance(a, argparse._SubParsersAction)), None)
+            if commands and args is None and not set(sys.argv) & set(commands.choices):
+                args = [
+                    next((c for c in commands.choices if re.search("train|fit", c)), next(iter(commands.choices))),
+                    *sys.argv[1:],
+                ]
+            return parse(parser, args, namespace)
+
+        def refuse(parser: argparse.ArgumentParser, message: str) -> Any:
+            if not self.given:
+                raise ValueError(message)
+            self.error = AuditError(f"the script rejects the arguments after `--`: {message}")
+            raise Finished
+
+        patches.wrap(argparse.ArgumentParser, "parse_known_args", returning(parse_known_args))
+        patches.wrap(argparse.ArgumentParser, "error", returning(refuse))
+
+    def _relax(self, action: argparse.Action) -> None:
+        self._follow_launch_command(action)
+        self._compare_with_launch_command(action)
+        if isinstance(action, argparse._SubParsersAction) or action.nargs in (0, argparse.REMAINDER):
+            return
+        required, many = action.required and action.nargs != "*", action.nargs in ("+", "*")
+        value = None if set(action.option_strings) & set(self.given) else self._choose(action, required)
+        action.required = False
+        if required and not action.option_strings:
+            action.nargs = "*" if many else "?"
+        if value is not None:
+            action.default = [value] if many else value
+            self.assumed[(action.option_strings or [action.dest])[-1]] = value
+
+    def _follow_launch_command(self, action: argparse.Action) -> None:
+        """Distributed training is switched on by the command that the project documents, not by defaults."""
+        flag = next((word for word in self.steering.documented if word in action.option_strings), None)
+        if flag and _DISTRIBUTED_FLAG.search(action.dest):
+            value = (
+                action.const
+                if action.nargs == 0
+                else "".join(self.steering.documented[self.steering.documented.index(flag) + 1 :][:1])
+            )
+            if action.nargs == 0 or value.isdigit():
+                action.default = self.assumed[flag] = value
+
+    def _compare_with_launch_command(self, action: argparse.Action) -> None:
+        """A number that every launch script passes is the project's real setting. Others are only named."""
+        if action.type not in (int, float) or action.nargs or action.default is None or self.given:
+            return
+        values = [_value_in(words, action) for words in self.steering.commands]
+        with suppress(ValueError):  # a shell variable, say
+            if values and values[0] and (value := action.type(values[0])) != action.default:
+                self._followed = self.steering.is_scripted and len(set(self.steering.commands)) == 1
+                self._launched[action.option_strings[-1]] = values[0]
+                action.default = value if self._followed else action.default
+
+    def _choose(self, action: argparse.Action, required: bool) -> Any:
+        default = action.default
+        names_config = bool(_CONFIG_FILE.search(str(default))) or (
+            not default and bool(_CONFIG_FLAG.search(action.dest))
+        )
+        if names_config and self.steering.configs and not re.search("data|deepspeed|ds_|log", action.dest):
+            return (
+                None
+                if default and Path(str(default)).resolve() in self.steering.configs
+                else relative_path(self.steering.configs[0])
+            )
+        choices = list(action.choices or ())
+        wanted = [choice for choice in choices if _simplified(choice) in map(_simplified, self.steering.names)]
+        if wanted and default not in wanted:
+            return wanted[0]
+        if isinstance(default, str) and self.steering.names and re.search("model|arch|net|type", action.dest):
+            name, alternatives = self.steering.names[0], self.steering.alternatives
+            if default in alternatives:
+                return alternatives[default]
+            if not default.islower() and default != name and default.lower() in (*alternatives, name.lower()):
+                return name
+        if not required and not (names_config and not default):
+            return None
+        text = _value_in(self.steering.documented, action)
+        if text and not re.search(r"[$<\[{]", text) and (not names_config or Path(text).exists()):
+            return text
+        if (
+            names_config
+            and not default
+            and self.steering.any_config
+            and (required or action.dest in ("config", "cfg", "config_file"))
+        ):
+            return relative_path(self.steering.any_config)
+        if not required or default is not None:
+            return None
+        if choices:
+            return choices[0]
+        if action.type not in (int, float):
+            return Placeholder(action.dest, adopts=True)
+        flag = (action.option_strings or [action.dest])[-1]
+        place = frames.user_location(sys._getframe(1))
+        return placeholder_for(
+            action.dest, gap=Gap(Evidence.STEP, f"{flag} is required", place, f"pass {flag} after --")
+        )
+
+
+def _value_in(words: tuple[str, ...], action: argparse.Action) -> str | None:
+    split = [part for word in words for part in (word.split("=", 1) if word.startswith("-") else [word])]
+    return next((value for flag, value in zip(split, split[1:]) if flag in action.option_strings), None)
+
+
+def _simplified(name: Any) -> str:
+    return re.sub(r"[\W_]", "", str(name)).lower()

@@ -1,0 +1,202 @@
+"""Shortens a script's loops to the turns that can show something new."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from normaudit.dryrun.skips import Skips
+from normaudit.findings import Evidence, Gap
+from normaudit.observe.events import OptimizerMade, OptimizerStep
+from normaudit.observe.observer import Observer
+from normaudit.trace import frames
+from normaudit.trace.example import tensors_in
+from normaudit.trace.unseen import is_placeholder
+
+_MAX_TURNS = 20_000
+_MAX_IDLE_TURNS = 200  # of a loop that is working on placeholders
+_EVALUATION_TURNS = 2
+_MAX_NEW_TURNS = 6  # batches of graphs differ every time
+_MAX_WARM_UP_CALLS = 1_500  # an agent acts for many turns, to fill its replay buffer, before it first learns
+_MAX_ACCUMULATED = 40  # backward passes in wait for an optimizer's first step
+_MAX_LISTED = 16
+_MAX_JUMPS = 8
+
+
+class _Tally(NamedTuple):
+    backwards: int
+    calls: int
+    kinds: int
+    failures: int
+    cuts: int
+
+
+@dataclass
+class _Schedule:
+    """The values of a loop's counter at which the script's own tests come out differently."""
+
+    numbers: range
+    marks: set[int] = field(default_factory=set)
+    periods: set[tuple[int, int]] = field(default_factory=set)  # with the counter's offset
+
+    def next_after(self, current: int) -> int | None:
+        for period, offset in self.periods:
+            self.marks.add(current + 1 + -(current + 1 + offset) % period)
+        self.periods.clear()
+        return min((n for n in (*self.marks, self.numbers[-1]) if n > current and n in self.numbers), default=None)
+
+
+class _Counter(int):
+    """A loop's counter, which notes what it is compared with, in whichever function that happens."""
+
+    _schedule: _Schedule
+    _offset: int
+
+    def __new__(cls, value: int, schedule: _Schedule | None = None, offset: int = 0) -> Any:
+        if schedule is None:
+            return int(value)
+        self = super().__new__(cls, value)
+        self._schedule, self._offset = schedule, offset
+        return self
+
+    def __add__(self, other: Any) -> Any:
+        plain = int(self) + other
+        return _Counter(plain, self._schedule, self._offset + other) if type(other) is int else plain
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other if type(other) is int else int(self) - other
+
+    def __mod__(self, other: Any) -> Any:
+        if type(other) is int and other > 0:
+            self._schedule.periods.add((other, self._offset))
+        return int(self) % other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+    __radd__ = __add__
+
+
+def _comparison(compare: Callable[[Any, Any], Any], beyond: int) -> Callable[[_Counter, Any], Any]:
+    def method(self: _Counter, other: Any) -> Any:
+        if type(other) in (int, float) and abs(other) < 1e18:
+            self._schedule.marks.add(int(other) + beyond - self._offset)
+        return compare(int(self), other)
+
+    return method
+
+
+for _name, _beyond in {"eq": 0, "ne": 0, "ge": 0, "lt": 0, "gt": 1, "le": 1}.items():
+    setattr(_Counter, f"__{_name}__", _comparison(getattr(operator, _name), _beyond))
+_Counter.__hash__ = int.__hash__  # type: ignore[method-assign]
+
+
+class Loops:
+    def __init__(self, observer: Observer, skips: Skips) -> None:
+        self.observer, self.skips = observer, skips
+        self.failures = self.cuts = 0
+        self.lost_data = False  # a statement failed or a loop was cut, so sizes computed since may be wrong
+        self._jumped: set[object] = set()  # the loops whose later turns have been visited
+        self._trained: set[object] = set()
+        self._calls_at_backward = self._scanned = self._waited = 0
+        self._unstepped: set[OptimizerMade] = set()
+
+    def _tally(self) -> _Tally:
+        observer = self.observer
+        return _Tally(observer.backwards, observer.calls, len(observer.kinds), self.failures, self.cuts)
+
+    def awaits_step(self) -> bool:
+        """Whether an optimizer has yet to step, as under accumulation or while a critic trains first."""
+        for event in self.observer.log[self._scanned :]:
+            if isinstance(event, OptimizerMade):
+                self._unstepped.add(event)
+                self._waited = self.observer.backwards
+            elif isinstance(event, OptimizerStep) and event.parameters:
+                self._unstepped = {made for made in self._unstepped if not event.parameters >= made.settings.keys()}
+        self._scanned = len(self.observer.log)
+        return bool(self._unstepped) and 0 < self.observer.backwards - self._waited < _MAX_ACCUMULATED
+
+    def shortened(self, items: Any, guarded: Callable[[Any], Iterator[Any]], frame: FrameType) -> Iterator[Any]:
+        """`guarded` iterates, and gives a placeholder where that fails."""
+        site, start = (frame.f_code, frame.f_lineno), self._tally()
+        numbers = getattr(items, "iterable", items) if not is_placeholder(items) else items  # inside a progress bar
+        counts = type(numbers) is range and numbers.step > 0
+        follows = counts and site not in self._jumped and self._is_training() and self._may_train(frame)
+        schedule = _Schedule(numbers) if follows else None
+        listed = type(items) in (list, tuple) and len(items) <= _MAX_LISTED and not tensors_in(items)
+        first_trained, item = 0, None
+        try:
+            for turn, item in enumerate(guarded(items), 1):
+                before = self._tally()
+                yield from self._turn(_Counter(item, schedule) if schedule else item)
+                if not first_trained and self.observer.backwards > start.backwards:
+                    first_trained = turn
+                    self._trained.add(site)
+                    self.skips.in_training_loop += not listed
+                if first_trained:
+                    if not listed and not self._trains_on(before, turn - first_trained):
+                        break
+                elif turn >= self._limit(start, frame):
+                    break
+            else:
+                return
+            if schedule:
+                self._jumped.add(site)
+                yield from self._jumps(schedule, int(item or 0))
+            if self.observer.backwards == start.backwards:
+                self._note_cut(start, site, frame)
+        finally:
+            self.skips.in_training_loop -= bool(first_trained and not listed)
+
+    def _turn(self, item: Any) -> Iterator[Any]:
+        backwards = self.observer.backwards
+        self.observer.turns.append(len(self.observer.log))
+        try:
+            yield item
+        finally:
+            self.observer.turns.pop()
+        if self.observer.backwards > backwards:
+            self._calls_at_backward = self.observer.calls
+
+    def _jumps(self, schedule: _Schedule, current: int) -> Iterator[Any]:
+        for _ in range(_MAX_JUMPS):
+            if (following := schedule.next_after(current)) is None:
+                return
+            current = following
+            yield from self._turn(_Counter(current, schedule))
+
+    def _trains_on(self, before: _Tally, turns: int) -> bool:
+        return (len(self.observer.kinds) > before.kinds and turns < _MAX_NEW_TURNS) or self.awaits_step()
+
+    def _is_training(self) -> bool:
+        """A cheap test that spares most loops a look at their code."""
+        return bool(self.observer.log)
+
+    def _may_train(self, frame: FrameType) -> bool:
+        statement = self.skips.code.statement_at(frame)
+        return statement is not None and statement.may_train
+
+    def _limit(self, start: _Tally, frame: FrameType) -> int:
+        """For a loop that has not trained so far."""
+        failed, called = self.failures > start.failures, self.observer.calls > start.calls
+        warming_up = self.observer.calls - self._calls_at_backward < _MAX_WARM_UP_CALLS
+        if (called or self.cuts > start.cuts) and not (warming_up and not failed and self._may_train(frame)):
+            return _EVALUATION_TURNS if self.cuts == start.cuts or self._may_train(frame) else 1
+        if failed:
+            return _MAX_IDLE_TURNS if torch.is_grad_enabled() else _EVALUATION_TURNS
+        return _MAX_TURNS
+
+    def _note_cut(self, start: _Tally, site: object, frame: FrameType) -> None:
+        self.cuts += 1
+        self.lost_data = self.lost_data or self.observer.calls == start.calls
+        if site not in self._trained and torch.is_grad_enabled() and self._is_training() and self._may_train(frame):
+            cause = "this loop was left before it reached its backward pass"
+            gap = Gap(
+                Evidence.STEP, cause, frames.location_of(frame), "give the script flags that train sooner, after --"
+            )
+            self.skips.note_cut(frame, gap)

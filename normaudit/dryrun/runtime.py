@@ -1,0 +1,274 @@
+"""What instrumented code calls: which failures to skip, and what takes the place of their results."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import copy
+import dataclasses
+import importlib.machinery
+import itertools
+import sys
+import types
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normaudit.dryrun.instrument import RUNTIME, guarded_lines, instrument
+from normaudit.dryrun.loops import Loops
+from normaudit.dryrun.placeholders import Placeholder, PlaceholderFloat, UnstatedCount, placeholder_for
+from normaudit.dryrun.skips import Skips, gap_for
+from normaudit.findings import AuditError, Evidence, Gap
+from normaudit.observe.events import Skipped
+from normaudit.observe.observer import Observer
+from normaudit.project.files import parse, read_source
+from normaudit.trace import frames
+from normaudit.trace.unseen import gap_in, is_placeholder
+
+UNSTATED_WORLD_SIZE = "01"  # reads as 1, and `to_int` can tell it from a stated 1
+_MAX_FAILURES = 20_000  # recursion and comprehensions cannot be cut short as loops are
+
+# Loggers and trainers are never imported: they would write, connect or train. Placeholders play their parts.
+_WITHHELD = (
+    "wandb mlflow comet_ml neptune clearml aim swanlab visdom tensorboard tensorboardX tensorboard_logger "
+    "torch.utils.tensorboard matplotlib seaborn gradio streamlit lightning pytorch_lightning accelerate deepspeed "
+    "submitit torchmetrics torchsummary torchinfo thop ptflops pdb ipdb"
+).split()
+
+
+class Finished(BaseException):
+    """Ends a dry run before the script's last line."""
+
+
+class Runtime:
+    errors = (Exception, SystemExit, KeyboardInterrupt)  # a real Ctrl-C is the parent's to handle
+
+    def __init__(self, observer: Observer, overlay: Mapping[str, bytes], watched: Collection[tuple[Path, str]]) -> None:
+        self.observer, self.overlay, self.watched = observer, overlay, watched
+        self.skips = Skips(observer)
+        self.loops = Loops(observer, self.skips)
+        self.failures = 0
+        self.errors_seen: list[AuditError] = []
+        self.executed: list[Path] = []
+        self.decisions: list[Gap] = []  # the placeholders that decided something in models' own code
+        self.last_gap: Gap | None = None  # of the statement that is being recovered from
+        self.watch: Callable[[Any], Any] = lambda function: function
+        self.call_with_defaults: Callable[[Any], Any] = lambda function: function()
+        self.can_interrupt: Callable[[], bool] = lambda: True
+        self._guarded: dict[str, list[tuple[int, int, frozenset[str]]]] = {}
+
+    def install(self) -> None:
+        setattr(builtins, RUNTIME, self)
+        Placeholder.on_decision = self._note_decision
+        original = importlib.machinery.SourceFileLoader.get_code
+
+        def get_code(loader: Any, name: str) -> Any:
+            return self.compile(Path(loader.path)) if frames.is_users(loader.path) else original(loader, name)
+
+        importlib.machinery.SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
+
+    def compile(self, path: Path) -> types.CodeType:
+        path = path.resolve()
+        self.executed.append(path)
+        source = self.overlay.get(str(path)) or read_source(path)
+        tree = parse(path, source)
+        self.skips.code.sources[str(path)] = source
+        self._guarded[str(path)] = guarded_lines(tree)
+        watched = {name for file, name in self.watched if file == path}
+        return compile(instrument(tree, watched), str(path), "exec", dont_inherit=True)
+
+    @property
+    def in_model(self) -> bool:
+        """Failures inside a model's own code are never skipped, and its loops are never shortened."""
+        return self.observer.depth > 0
+
+    @contextmanager
+    def model_code(self) -> Iterator[None]:
+        self.observer.depth += 1
+        try:
+            with self.observer.recorder.pause():
+                yield
+        finally:
+            self.observer.depth -= 1
+
+    def stop(self, cause: str, remedy: str, surely_trains: bool = False) -> Finished:
+        self.skips.note_stop(sys._getframe(1), cause, remedy, surely_trains)
+        return Finished()
+
+    def forgive(self) -> bool:
+        """Whether the statement whose exception is being handled may be skipped."""
+        error, frame = sys.exc_info()[1], frames.user_frame(sys._getframe(1))
+        assert error is not None
+        if isinstance(error, MemoryError) or (self.in_model and not isinstance(error, ImportError)):
+            return False
+        if frame and (self._is_handled(error, frame) or _ends_an_iterator(error, frame)):
+            return False
+        self.failures += 1
+        self.loops.failures += 1
+        if self.failures > _MAX_FAILURES and not self.in_model:
+            raise self.stop("too many statements failed", "install what the script imports, and give it its data")
+        earlier = self.last_gap
+        self.note_failure(error, frame)
+        if isinstance(error, AttributeError) and error.name == "backward":  # of a loss that became a plain number
+            self.observer.note_backward(gap=earlier or self.last_gap)
+        return True
+
+    def note_failure(self, error: BaseException, frame: types.FrameType | None = None) -> None:
+        self.loops.lost_data = self.loops.lost_data or not isinstance(error, ImportError)
+        if len(self.errors_seen) < 200:
+            self.errors_seen.append(frames.describe(error))
+        has_effects = not isinstance(error, SystemExit | ImportError)
+        self.last_gap = self.skips.note(frame, gap_for(error), has_effects=has_effects) if frame else gap_for(error)
+
+    def is_expected(self, error: BaseException) -> bool:
+        """Whether the user's code that is running would catch this."""
+        caller = frames.user_frame(sys._getframe(1))
+        return caller is not None and self._is_handled(error, caller)
+
+    def _is_handled(self, error: BaseException, start: types.FrameType) -> bool:
+        """Whether the user's own `try` is waiting for this. A catch-all far up the stack does not count."""
+        names = {kind.__name__ for kind in type(error).__mro__}
+        for frame in frames.walk(start):
+            for first, last, handled in self._guarded.get(frame.f_code.co_filename, ()):
+                if first <= frame.f_lineno <= last and names & handled:
+                    specific = names & handled - {"Exception", "BaseException"}
+                    if specific or (frame is start and last - first < 12) or isinstance(error, ImportError):
+                        return True
+        return False
+
+    def placeholder(self, name: str) -> Any:
+        return placeholder_for(name, gap=self.last_gap)
+
+    def keep(self, value: Any, name: str) -> Any:
+        """What `x = f(x)` or `x += y` leaves in `x` when it fails."""
+        if isinstance(value, Tensor) and value.requires_grad and not isinstance(value, nn.Parameter):
+            self.observer.loss_gap = self.last_gap if self.observer.turns else None
+        return self.placeholder(name) if isinstance(value, int | float) else value
+
+    def retry(self) -> Any:
+        """Makes an assignment's call again with placeholders for the arguments that fail, if any do."""
+        frame, gap = sys._getframe(1), self.last_gap
+        statement = self.skips.code.statement_at(frame)
+        call = getattr(statement and statement.node, "value", None)
+        if not isinstance(call, ast.Call) or not gap or not self.skips.is_fresh(frame):
+            raise LookupError
+        scope, file = {**frame.f_globals, **frame.f_locals}, frame.f_code.co_filename
+        failed: list[ast.expr] = []
+
+        def run(node: ast.expr) -> Any:
+            return eval(compile(ast.fix_missing_locations(ast.Expression(node)), file, "eval"), scope)
+
+        def settled(node: ast.expr, keyword: str) -> ast.expr:
+            if isinstance(node, ast.Starred):
+                return node
+            try:
+                scope[variable := f"{RUNTIME}{len(scope)}"] = run(node)
+            except Exception:  # noqa: BLE001  (the user's code)
+                scope[variable := f"{RUNTIME}{len(scope)}"] = placeholder_for(keyword, gap=gap)
+                failed.append(node)
+            return ast.copy_location(ast.Name(variable, ast.Load()), node)
+
+        again, position = copy.copy(call), len(self.observer.log) - 1
+        again.args = [settled(arg, "argument") for arg in call.args]
+        again.keywords = [ast.keyword(k.arg, settled(k.value, k.arg or "arguments")) for k in call.keywords]
+        if not failed:
+            raise LookupError
+        result = run(again)
+        if isinstance(skipped := self.observer.log[position], Skipped):
+            self.observer.log[position] = Skipped(skipped.gap, skipped.stack)  # only the argument is lost
+        return result
+
+    def missing(self, path: str) -> Any:
+        """Stands for an import or a definition that failed or was withheld."""
+        package, error = path.lstrip(".").split(".")[0], sys.exc_info()[1]
+        if isinstance(error, ImportError) and package in sys.modules and "." not in path:
+            return sys.modules[package]
+        if error is None and package == "torch" == path:
+            return torch
+        name = path.rpartition(".")[2]
+        if name in Placeholder.known_parts:
+            return Placeholder.known_parts[name]
+        return Placeholder(path, path, gap=gap_for(error) if error else None)
+
+    def withholds(self, module: str) -> bool:
+        withheld = next((name for name in _WITHHELD if f"{module}.".startswith(f"{name}.")), None)
+        folders = [Path(folder) for folder in sys.path if withheld and frames.is_users(f"{folder}/_")]
+        return bool(withheld) and not any(
+            (f / f"{withheld}.py").exists() or (f / f"{withheld}/__init__.py").exists() for f in folders
+        )
+
+    def to_int(self, *args: Any, **kwargs: Any) -> int:
+        value = args[0] if args else None
+        if isinstance(value, Placeholder | UnstatedCount):
+            return value
+        if isinstance(value, PlaceholderFloat):
+            return Placeholder("size", value=int(value), gap=value._gap)
+        return UnstatedCount() if isinstance(value, str) and value == UNSTATED_WORLD_SIZE else int(*args, **kwargs)
+
+    def count(self, value: Any) -> Any:
+        """An argument of `range`."""
+        if is_placeholder(value):
+            self._note_decision(value, sys._getframe(1), counts=True)
+        return value
+
+    def _note_decision(self, value: Placeholder, frame: types.FrameType, counts: bool = False) -> None:
+        if value._gap is None or not frames.is_users(frame.f_code.co_filename):
+            return
+        if self.in_model:
+            self.decisions.append(value._gap)
+            return
+        statement = self.skips.code.statement_at(frame)
+        # A loop over a placeholder's count still runs, so only the number of layers that it builds is lost.
+        if statement and (statement.only_builds if counts else isinstance(statement.node, ast.If)):
+            self.skips.note(frame, value._gap, failed=False)
+
+    def field_default(self, value: Any) -> Any:
+        """Python 3.11 refuses the shared dataclass defaults that configs written for 3.10 are full of."""
+        shared = dataclasses.is_dataclass(value) and type(value).__hash__ is None
+        return dataclasses.field(default_factory=lambda: copy.deepcopy(value)) if shared else value
+
+    @contextmanager
+    def enter(self, manager: Any) -> Iterator[Any]:
+        with ExitStack() as stack:
+            try:
+                value = stack.enter_context(manager)
+            except Exception:
+                if not self.forgive():
+                    raise
+                value = self.placeholder("context")
+            yield value
+
+    def loop(self, items: Iterable[Any] = itertools.repeat(None)) -> Iterable[Any]:
+        frame = sys._getframe(1)
+        if self.in_model:
+            return items
+        if gap := gap_in(items) if is_placeholder(items) else None:
+            statement = self.skips.code.statement_at(frame)
+            if statement and statement.only_builds:
+                self.skips.note(frame, gap, failed=False)
+        return self.loops.shortened(items, self._items, frame)
+
+    def _items(self, items: Iterable[Any]) -> Iterator[Any]:
+        try:
+            for item in items:  # noqa: UP028  (`yield from` would close a generator that the script goes on using)
+                yield item
+        except Exception:
+            if not self.forgive():
+                raise
+            yield self.placeholder("item")
+
+    def skipped_call(self, function: Placeholder, models: list[nn.Module]) -> None:
+        """A function that is missing was given models, and may have done anything to them."""
+        frame = frames.user_frame(sys._getframe(1))
+        if frame and function._gap:
+            self.skips.spoil([p for model in models for p in model.parameters()], function._gap)
+            gap = dataclasses.replace(function._gap, evidence=Evidence.STEP)
+            self.observer.log.append(Skipped(gap, frames.user_stack(frame), frame.f_lineno, may_train=True))
+
+
+def _ends_an_iterator(error: BaseException, frame: types.FrameType) -> bool:
+    return isinstance(error, StopIteration) and any(one.f_code.co_name == "__next__" for one in frames.walk(frame))

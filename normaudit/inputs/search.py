@@ -1,0 +1,376 @@
+"""Finds an input that a model accepts: guess from its first layer, run, and learn from the call that failed."""
+
+from __future__ import annotations
+
+import heapq
+import inspect
+import itertools
+import linecache
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normaudit.findings import AuditError
+from normaudit.inputs.shapes import BATCH, SIDES, STEPS, fitted_shapes, mismatch, sample_shape
+from normaudit.inputs.sizing import Run, collapses, keeps_resolution, time_first
+from normaudit.options import InputSpec
+from normaudit.trace import frames
+from normaudit.trace.example import Call, Example, tensors_in
+from normaudit.trace.graph import Op, Trace
+from normaudit.trace.queries import cost, downstream, keeps_values, upstream
+from normaudit.trace.recorder import record
+from normaudit.trace.state import seeded
+from normaudit.trace.table import Kind
+
+_ATTEMPTS = 120
+_WORK = 1.5e11  # multiplications, over all attempts
+_MAX_VALUES = 1_000_000
+_MAX_SCORES = 10_000_000  # attention grows with the square of the input
+_ROLES = [
+    (r"^max_", "count"),
+    (r"len(gth)?s?($|_)|_sizes$", "lengths"),
+    (r"pad.*mask|mask.*pad", "padding"),
+    (r"mask", "mask"),
+    (
+        r"^(hidden|hid|h|hx|hc|h_?0|c_?0|states?|memory|cache|past\w*)$|hidden_?state$|(lstm|rnn|gru|prev)_(state|h)",
+        "state",
+    ),
+    (r"^(t|ts|time|timesteps?|times|sigmas?|y|labels?|targets?|class(es|_\w+)?|actions?|dones?)$", "index"),
+    (r"(^|_)(ids?|idx|indices|tokens?|words?|text|captions?)$", "tokens"),
+    (r"^(is|use|return|with|do)_|^(train|training|reverse|infer|deterministic)$", "flag"),
+]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One argument, or one entry of a dict or tuple argument. `shape` is that of a sample."""
+
+    name: str
+    role: str
+    shape: tuple[int, ...] = ()
+    key: str | int | None = None
+    high: int = 2
+
+
+Guess = tuple[Slot, ...]
+
+
+class Search:
+    def __init__(
+        self, model: nn.Module, method: str = "__call__", known: Mapping[str, Any] | None = None, run: Run | None = None
+    ) -> None:
+        self.model, self.method = model, method
+        self._run = run or partial(record, model)
+        self.parameters = parameters_of(model, method)
+        self.known = dict(known or {})
+        self.axis = 0
+        self.layers = [m for m in model.modules() if sample_shape(m) is not None]
+        self.sequential = any(isinstance(m, nn.RNNBase | nn.MultiheadAttention) for m in model.modules())
+
+    def run(self, attempts: int = _ATTEMPTS) -> Example:
+        order = itertools.count()
+        queue: list[tuple[Any, int, Guess]] = [((0, 0.0), next(order), self._first_guess())]
+        tried: set[Guess] = set()
+        best: tuple[Any, Trace] | None = None
+        passable: Guess | None = None
+        work = 0.0
+        while queue and len(tried) < attempts and work < _WORK:
+            guess = heapq.heappop(queue)[2]
+            if guess in tried or (tried and _values(guess) > _MAX_VALUES):
+                continue
+            tried.add(guess)
+            trace = self._run(example := self._example(guess))
+            if self.axis == 0 and time_first(trace):
+                self.axis = 1
+                trace = self._run(example := self._example(guess))
+            work += cost(trace) + 3e6 * len(trace.ops)
+            if trace.error is None:
+                narrow, guess = guess, self._with_vocabulary(guess, trace)
+                if not collapses(trace) and _keeps_batch(trace):
+                    return example if guess == narrow else self._example(guess)
+                if passable is None:
+                    passable, attempts = guess, len(tried) + 4
+            elif _is_hopeless(trace):
+                raise frames.describe(trace.error)
+            have, want = mismatch(trace)
+            score = (
+                -len({(op.path, op.location) for op in trace.ops if op.from_input}),
+                abs(math.log(have / want)) or 9.0,
+            )
+            if trace.error and (best is None or score < best[0]):
+                best = score, trace
+            scores = max((op.numel for op in trace.of(Kind.SOFTMAX)), default=0)
+            for neighbour in self._neighbours(guess, trace, have, want):
+                growth = _values(neighbour) / max(_values(guess), 1)
+                if growth < 4 or scores * growth**2 < _MAX_SCORES:
+                    heapq.heappush(queue, (score, next(order), neighbour))
+        if passable is not None:
+            return self._example(passable)
+        assert best is not None and best[1].error is not None
+        failure = frames.describe(best[1].error)
+        raise AuditError(f"no input that was tried gets through the forward pass ({failure.message})", failure.location)
+
+    def _first_guess(self) -> Guess:
+        open_ = [p for p in self.parameters if p.name not in self.known or tensors_in(self.known[p.name])]
+        wanted = [p for p in open_ if p.default is p.empty or p.name in self.known] or open_[:1]
+        main = getattr(self.model, "main_input_name", None)
+        if isinstance(main, str) and any(p.name == main for p in open_) and not self.known:
+            wanted = [p for p in open_ if p.name == main or p.default is p.empty]
+            if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
+                wanted += [p for p in open_ if p.name == "decoder_input_ids"]
+        slots = [self._slot(p.name, str(p.annotation), first=p is wanted[0]) for p in wanted]
+        tables = [layer for layer in self.layers if isinstance(layer, nn.Embedding)]
+        return tuple(
+            replace(s, high=len(tables[0].weight)) if s.role == "tokens" and len(tables) == 1 else s for s in slots
+        )
+
+    def _slot(self, name: str, annotation: str = "", first: bool = False) -> Slot:
+        role = next((role for pattern, role in _ROLES if re.search(pattern, name.lower())), "data")
+        if first and role not in ("tokens", "data") and len(name) > 1:
+            role = "data"
+        if re.search(r"LongTensor|IntTensor|Int\d*\[", annotation) and role == "data":
+            role = "tokens"
+        if scalar := re.fullmatch(r"(?:<class ')?(bool|int|float)(?:'>)?", annotation):
+            return Slot(name, {"bool": "flag", "int": "count", "float": "fraction"}[scalar[1]])
+        if role == "index" and name.startswith("target") and "ict" in annotation:
+            return Slot(name, "boxes")
+        if isinstance(given := self.known.get(name), Tensor) and given.is_floating_point() and role == "data":
+            return Slot(name, role, tuple(given.shape[1:]))
+        if role != "data":
+            return Slot(name, role, (STEPS,) if role == "tokens" else ())
+        layer = self.layers[0] if self.layers else None
+        if isinstance(layer, nn.Embedding) and not re.search("im|pixel|feat|noise|^z$|latent|audio|wav|mel|spec", name):
+            return Slot(name, "tokens", (STEPS,))
+        layer = next((m for m in self.layers if not isinstance(m, nn.Embedding)), None)
+        shape = (sample_shape(layer) if layer else None) or (STEPS,)
+        if len(shape) == 3 and shape[1] > 32 and keeps_resolution(self.model):
+            shape = (shape[0], 32, 32)
+        while len(shape) > 1 and math.prod(shape) > _MAX_VALUES // 4 and shape[1] > 1:  # a block with many channels
+            shape = (shape[0], *(side // 2 for side in shape[1:]))
+        return Slot(name, "data", (STEPS, *shape) if len(shape) == 1 and self.sequential else shape)
+
+    def _example(self, guess: Guess) -> Example:
+        values = {name: value for name, value in self.known.items() if not tensors_in(value)}
+        with seeded():
+            for slot in guess:
+                value = self._value(slot, guess[0])
+                if isinstance(slot.key, int):
+                    value = (*values.get(slot.name, ()), value)
+                values[slot.name] = (
+                    {**values.get(slot.name, {}), slot.key: value} if isinstance(slot.key, str) else value
+                )
+        return Example((as_call(self.parameters, values, self.method),), self.axis, guessed=True).suited_to(self.model)
+
+    def _value(self, slot: Slot, main: Slot) -> Any:
+        channels_first = len(main.shape) > 2 or (
+            len(main.shape) == 2 and main.shape[1] in SIDES[1] and main.shape[0] != STEPS
+        )
+        steps = int(main.shape[-1 if channels_first else 0]) if main.shape else 1
+        lengths = torch.tensor([steps, max(steps * 2 // 3, 1)])
+        real = torch.arange(steps) < lengths[:, None]
+        if slot.role in ("data", "tokens"):
+            shape = (BATCH, *slot.shape)
+            tensor = torch.randn(shape) if slot.role == "data" else torch.randint(int(slot.high > 2), slot.high, shape)
+            return tensor.transpose(0, 1).contiguous() if self.axis and tensor.ndim > 1 else tensor
+        if slot.role in ("state", "pair", "states"):
+            return self._state(slot.role)
+        box = {"boxes": torch.tensor([[4.0, 4.0, 40.0, 40.0]]), "labels": torch.ones(1, dtype=torch.long)}
+        return {
+            "lengths": lengths,
+            "mask": real,
+            "padding": ~real,
+            "index": torch.arange(BATCH) % slot.high,
+            "boxes": [box | {"masks": torch.ones(1, *main.shape[-2:], dtype=torch.uint8)} for _ in range(BATCH)],
+            "flag": False,
+            "count": 2,
+            "fraction": 0.5,
+            "none": None,
+        }[slot.role]
+
+    def _state(self, role: str) -> Any:
+        rnn: Any = next((m for m in self.model.modules() if isinstance(m, nn.RNNBase | nn.RNNCellBase)), self.model)
+        layers = getattr(rnn, "num_layers", 0) * (1 + getattr(rnn, "bidirectional", 0))
+        stacked = (int(layers),) if layers else ()
+        zeros = torch.zeros(*stacked, BATCH, int(getattr(rnn, "hidden_size", STEPS)))
+        paired = (role == "pair") != isinstance(rnn, nn.LSTM | nn.LSTMCell)
+        return (zeros, zeros.clone()) if paired else zeros
+
+    def _slot_ops(self, guess: Guess, trace: Trace) -> dict[Slot, list[Op]]:
+        order = {p.name: position for position, p in enumerate(self.parameters)}
+        inputs = iter(op for op in trace.ops if op.kind is Kind.INPUT)
+        counts = {slot: len(tensors_in(self._value(slot, guess[0]))) for slot in guess}
+        return {
+            slot: list(itertools.islice(inputs, counts[slot]))
+            for slot in sorted(guess, key=lambda s: order.get(s.name, 0))
+        }
+
+    def _with_vocabulary(self, guess: Guess, trace: Trace) -> Guess:
+        ops = self._slot_ops(guess, trace)
+
+        def widened(slot: Slot) -> Slot:
+            users = [user for op in ops[slot] for user in downstream(op, keeps_values) if not keeps_values(user)]
+            rows = [user.weight.shape[0] for user in users if user.kind is Kind.EMBEDDING and user.weight]
+            return replace(slot, high=min(rows)) if rows and slot.role in ("tokens", "index") else slot
+
+        wider = tuple(map(widened, guess))
+        return wider if wider == guess or record(self.model, self._example(wider)).error is None else guess
+
+    def _neighbours(self, guess: Guess, trace: Trace, have: int, want: int) -> Iterator[Guess]:
+        message = str(trace.error or "")
+        failed = trace.failed_op
+        restructured = list(self._restructured(guess, trace, message))
+        yield from restructured
+        if restructured and _split_into_samples(trace):
+            return
+        reached = set(upstream(failed)) if failed else set()
+        ops = self._slot_ops(guess, trace)
+        blamed = [slot for slot in guess if reached.intersection(ops[slot])] or list(guess)
+        options = [[(slot, new) for new in self._alternatives(slot, failed, message, have, want)] for slot in blamed]
+        for old, new in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*options))):
+            alike = [slot for slot in guess if (slot.role, slot.shape) == (old.role, old.shape)]
+            yield tuple(new if slot == old else slot for slot in guess)
+            yield tuple(replace(slot, role=new.role, shape=new.shape) if slot in alike else slot for slot in guess)
+
+    def _restructured(self, guess: Guess, trace: Trace, message: str) -> Iterator[Guess]:
+        """Adds what the model asks for by name: a key of a dict argument, or an optional argument."""
+        failed = trace.failed_op
+        key = failed.args[1] if failed and failed.name == "getitem" else None
+        if isinstance(trace.error, KeyError) and trace.error.args:
+            key = trace.error.args[0]
+        if isinstance(key, str):
+            name = next((slot.name for slot in guess if slot.key), guess[0].name)
+            kept = tuple(slot for slot in guess if slot.key or slot.name != name)
+            yield (*kept, replace(self._slot(key, first=not kept), name=name, key=key))
+        split = _split_into_samples(trace)
+        place = split.location if split else frames.describe(trace.error).location if trace.error else None
+        unpacked = place and re.fullmatch(
+            r"\(?([\w, ]+,[\w ]*)\)? *= *(\w+)", linecache.getline(place.file, place.line).strip()
+        )
+        if unpacked and [slot.key for slot in guess if slot.name == unpacked[2]] == [None]:
+            parts = [self._slot(name, first=not n) for n, name in enumerate(unpacked[1].replace(",", " ").split())]
+            yield (
+                *(replace(part, name=unpacked[2], key=n) for n, part in enumerate(parts)),
+                *(s for s in guess if s.name != unpacked[2]),
+            )
+        for parameter in self.parameters:
+            absent = all(slot.name != parameter.name for slot in guess) and parameter.default is None
+            if absent and (re.search(rf"\b{parameter.name}\b|NoneType", message) or isinstance(trace.error, NameError)):
+                slot = self._slot(parameter.name, str(parameter.annotation))
+                yield (
+                    *guess,
+                    replace(slot, role="boxes") if slot.name == "targets" and len(guess[0].shape) == 3 else slot,
+                )
+
+    def _alternatives(self, slot: Slot, failed: Op | None, message: str, have: int, want: int) -> Iterator[Slot]:
+        if failed and failed.kind is Kind.EMBEDDING and slot.role == "data":
+            yield from (replace(slot, role="tokens", shape=(STEPS,)), replace(slot, role="index", shape=()))
+        if slot.role in ("data", "tokens"):
+            fitted = list(fitted_shapes(slot.shape, failed, message, have, want))
+            yield from (replace(slot, shape=shape) for shape in fitted if slot.role == "tokens" and len(shape) == 1)
+            yield from (replace(slot, role="data", shape=shape) for shape in fitted if all(size > 0 for size in shape))
+        else:
+            others = {
+                "state": ("none", "pair"),
+                "mask": ("none", "padding"),
+                "padding": ("none",),
+                "index": ("tokens", "none"),
+            }
+            yield from (replace(slot, role=r, shape=(STEPS,) * (r == "tokens")) for r in others.get(slot.role, ()))
+            yield from (replace(slot, role="data", shape=shape) for shape in ((), (1,), (want,)))
+        for shape in self._usual_shapes(slot):
+            yield replace(slot, role="data", shape=shape)
+        yield from (replace(slot, role="tokens", shape=shape) for shape in ((STEPS,), (4,), (1,)))
+        yield from (replace(slot, role=role, shape=()) for role in ("index", "none"))
+
+    def _usual_shapes(self, slot: Slot) -> Iterator[tuple[int, ...]]:
+        shape = slot.shape
+        if len(shape) - 1 in SIDES:
+            yield from ((shape[0], *[side] * (len(shape) - 1)) for side in SIDES[len(shape) - 1])
+        if shape:
+            yield from ((STEPS, *shape), shape[1:], shape[::-1], (*shape[1:], shape[0]), (*shape, 1, 1))
+        first = {type(layer): sample_shape(layer) or () for layer in reversed(self.layers[:40])}
+        yield from reversed(first.values())
+        yield from ((3, 96, 96), (1, 28, 28), (STEPS, STEPS), (), (16000,))
+
+
+def _is_hopeless(trace: Trace) -> bool:
+    """Whether no other input would help. torch's own functions call a wrong rank "not implemented"."""
+    if isinstance(trace.error, NotImplementedError):
+        return trace.failed_op is None
+    return isinstance(trace.error, AuditError | ImportError | SystemExit) or type(trace.error) is NameError
+
+
+def _values(guess: Guess) -> int:
+    return sum(math.prod(slot.shape) for slot in guess)
+
+
+def _split_into_samples(trace: Trace) -> Op | None:
+    """`left, right = pair` also accepts a tensor with a batch of two."""
+    return next(
+        (op for op in trace.of(Kind.MOVE) if op.name == "unbind" and op.source.kind is Kind.INPUT and not op.samples),
+        None,
+    )
+
+
+def _keeps_batch(trace: Trace) -> bool:
+    """`view(-1, n)` accepts a wrong size by changing the number of samples, and torch's layers accept no batch."""
+    first = next(iter(trace.layers), None)
+    if _split_into_samples(trace) or (first and first.kind is Kind.CONV and first.channel_dim == 0):
+        return False
+    return not any(
+        op.kind is Kind.RESHAPE
+        and op.source.samples
+        and len(op.shape) == 2 < len(op.source.shape) - 1
+        and op.shape[0] != BATCH
+        and op.source.shape[0] == BATCH
+        and op.source.channel_dim == 1
+        and not op.channels
+        for op in trace.of(Kind.RESHAPE)
+    )
+
+
+def parameters_of(model: nn.Module, method: str = "__call__") -> list[inspect.Parameter]:
+    try:
+        listed = list(
+            inspect.signature(getattr(model, "forward" if method == "__call__" else method)).parameters.values()
+        )
+    except (TypeError, ValueError):
+        listed = [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
+    named = [p for p in listed if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return named or [inspect.Parameter("input", inspect.Parameter.POSITIONAL_ONLY)] * bool(listed)
+
+
+def as_call(parameters: list[inspect.Parameter], values: Mapping[str, Any], method: str = "__call__") -> Call:
+    leading = list(itertools.takewhile(lambda p: p.name in values and p.kind is not p.KEYWORD_ONLY, parameters))
+    rest = {p.name: values[p.name] for p in parameters[len(leading) :] if p.name in values}
+    return Call(tuple(values[p.name] for p in leading), rest, method)
+
+
+def from_specs(model: nn.Module, specs: tuple[InputSpec, ...], method: str = "__call__") -> Example:
+    """Inputs of the shapes that the user gave. Integers stay within the smallest embedding that could take them."""
+    sizes = [m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)]
+    names = [p.name for p in parameters_of(model, method)] + [""] * len(specs)
+
+    def make(spec: InputSpec, name: str, high: int) -> Tensor:
+        dtype, shape = getattr(torch, spec.dtype), (BATCH, *spec.shape)
+        if dtype is torch.bool:
+            return torch.full(shape, "pad" not in name)
+        if dtype.is_floating_point:
+            return torch.randn(shape, dtype=dtype)
+        if not spec.shape and "len" in name and specs[0].shape:
+            steps = specs[0].shape[0 if len(specs[0].shape) < 3 else -1]
+            return torch.tensor([steps, max(steps * 2 // 3, 1)], dtype=dtype)
+        return torch.randint(256 if dtype is torch.uint8 else high, shape, dtype=dtype)
+
+    for high in (*sizes[:1], min(sizes, default=2)):
+        with seeded():
+            example = Example((Call(tuple(make(s, n, high) for s, n in zip(specs, names)), {}, method),))
+        if len(set(sizes)) < 2 or record(model, example).error is None:
+            break
+    return example

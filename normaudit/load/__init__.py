@@ -1,1 +1,0 @@
-"""Builds a model as its training script does, and works out what to call it with."""

@@ -1,0 +1,70 @@
+"""The repairs that a rule can ask `fix` for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class ReplaceNorm:
+    per_position: bool = False  # the new norm may not pool over time
+    freeze: bool = False
+    pooling_helps: bool = False  # SyncBatchNorm would do
+
+
+@dataclass(frozen=True)
+class DropLastBatch:
+    pass
+
+
+@dataclass(frozen=True)
+class PassArgument:
+    name: str
+    value: Any
+    remove: bool = False
+
+
+@dataclass(frozen=True)
+class RemoveActivation:
+    pass
+
+
+@dataclass(frozen=True)
+class ReplaceActivation:
+    is_output: bool = False
+
+
+@dataclass(frozen=True)
+class ZeroBias:
+    pass
+
+
+@dataclass(frozen=True)
+class ScaleBranches:
+    pass
+
+
+@dataclass(frozen=True)
+class Redraw:
+    vanishes: bool = False
+
+
+Repair = (
+    ReplaceNorm
+    | DropLastBatch
+    | PassArgument
+    | RemoveActivation
+    | ReplaceActivation
+    | ZeroBias
+    | ScaleBranches
+    | Redraw
+)
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """What would repair a finding, for `fix` to plan from. `ops` index the trace."""
+
+    repair: Repair
+    ops: tuple[int, ...]
