@@ -1,5 +1,8 @@
 """Source text and models that several test files use."""
 
+import runpy
+
+from conftest import ROOT
 from torch import nn
 
 NET = """
@@ -55,3 +58,18 @@ def same_state(model, state):
         and now.keys() == state[0].keys()
         and all(now[name].equal(value) for name, value in state[0].items())
     )
+
+
+class Lambda(nn.Module):
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def preactivation_resnet():
+    return runpy.run_path(str(ROOT / "sample_models/resnet.py"))["ResNet"](depth=5)

@@ -38,9 +38,9 @@ class Connected(torch.autograd.Function):
     """Puts a value that was computed elsewhere into the autograd graph, after the tensors that it comes from."""
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, *sources: Tensor) -> Tensor:
+    def forward(ctx: Any, value: list[Tensor], *sources: Tensor) -> Tensor:
         ctx.shapes = [source.shape for source in sources]
-        return value.clone()
+        return value[0]  # in a list, so that autograd takes it for a new tensor
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -49,7 +49,7 @@ class Connected(torch.autograd.Function):
 
 def connected(value: Tensor, sources: list[Tensor]) -> Tensor:
     learning = [source for source in sources if source.requires_grad]
-    return Connected.apply(value, *learning) if learning and torch.is_grad_enabled() else value.clone()
+    return Connected.apply([value], *learning) if learning and torch.is_grad_enabled() else value
 
 
 @dataclass
@@ -190,7 +190,9 @@ def _as_if_full(small: _SmallRun, rows: int, sources: list[Tensor]) -> Any:
         if (axis := op.samples) and tensor.numel() * rows <= _MAX_OUTPUT_VALUES * batch and not small.example.unbatched:
             picked = torch.arange(max(axis.size * rows // batch, 1)) % axis.size
             split = value.unflatten(axis.dim, (-1, axis.size, axis.inner))
-            value = split.index_select(axis.dim + 1, picked).flatten(axis.dim, axis.dim + 2)
+            value = split.index_select(axis.dim + 1, picked).flatten(axis.dim, axis.dim + 2).detach()
+        else:
+            value = value.clone()
         return connected(value, sources if value.is_floating_point() else [])
 
     return map_outputs(full, trace.result)

@@ -7,16 +7,18 @@ import os
 import re
 import sys
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.utils.model_zoo
-from torch import nn
+from torch import Tensor, nn
 
 from normaudit.dryrun.placeholders import Placeholder
 from normaudit.dryrun.runtime import Runtime
+from normaudit.dryrun.snapshots import Snapshots
 from normaudit.project.resuming import resumes_training
 from normaudit.trace import frames
 from normaudit.trace.example import tensors_in
@@ -62,10 +64,10 @@ def mark_pretrained(module: nn.Module, partial: bool = False) -> None:
             note_init(parameter, init)
 
 
-def _snapshot(contents: Any) -> Any:
-    """Cloning keeps what is known of each tensor's init, and costs nothing for a deferred one."""
+def _copied(contents: Any, copy_tensor: Callable[[Tensor], Tensor]) -> Any:
+    """torch's own deep copy would lose what is known of each tensor's init, and write out a deferred one."""
     held = tensors_in(contents.state_dict(keep_vars=True) if isinstance(contents, nn.Module) else contents)
-    memo = {id(t): t.detach().clone() for t in held if not isinstance(t, nn.Parameter)}
+    memo = {id(t): copy_tensor(t) for t in held if not isinstance(t, nn.Parameter)}
     try:
         return copy.deepcopy(contents, memo)
     except (TypeError, RuntimeError):  # it holds a lock, or a result with a gradient
@@ -86,8 +88,8 @@ def _receipt_in(file: Any) -> int | None:
 
 
 class Checkpoints:
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
+    def __init__(self, runtime: Runtime, snapshots: Snapshots) -> None:
+        self.runtime, self.snapshots = runtime, snapshots
         self._saved: list[Any] = []  # what the script wrote itself is not pretrained
         self._awaited = False  # code often copies a checkpoint into another dict before it loads it
 
@@ -104,7 +106,7 @@ class Checkpoints:
         def torch_load(f: Any, *args: Any, **kwargs: Any) -> Any:
             file = f
             if (number := _receipt_in(file)) is not None:
-                return _snapshot(self._saved[number])
+                return _copied(self._saved[number], Tensor.clone)
             if hasattr(file, "read"):
                 return read(file, *args, **kwargs)
             if not os.path.isfile(os.fspath(file)) and self.runtime.is_expected(FileNotFoundError()):
@@ -134,7 +136,8 @@ class Checkpoints:
             """The file holds only a receipt, since large weights and placeholders have no bytes to write."""
             with nullcontext(f) if hasattr(type(f), "write") else open(f, "wb") as stream:
                 stream.write(_RECEIPT + b"%08d" % len(self._saved))
-            self._saved.append(_snapshot(obj))
+            with self.runtime.observer.recorder.pause():
+                self._saved.append(_copied(obj, self.snapshots.frozen_copy))
 
         def hub_load(repo_or_dir: str, model: str, *args: Any, **kwargs: Any) -> Any:
             if not repo_or_dir.startswith("pytorch/vision"):

@@ -28,12 +28,16 @@ _LAYERS = frozenset(
 )
 
 
+def may_train(names: frozenset[str]) -> bool:
+    return not names.isdisjoint(_TRAINS)
+
+
 class Statement:
     """`names` are all that it mentions, itself or through the user's functions."""
 
     def __init__(self, node: ast.stmt, names: frozenset[str]) -> None:
         self.node, self.names = node, names
-        self.may_train = not names.isdisjoint(_TRAINS)
+        self.may_train = may_train(names)
         self.called = {last_name(part) for part in ast.walk(node) if isinstance(part, ast.Call)}
 
     @property
@@ -174,11 +178,11 @@ class Code:
         start = max((n for n, node in enumerate(holders) if isinstance(node, Function)), default=-1)
         blocks = [self._trees[frame.f_code.co_filename].body, *map(_inside, holders)] if holders else []
         later = [node for block in blocks[start + 1 :] for node in block if node.lineno > frame.f_lineno]
-        return not self.names_behind([n for n in later if not _is_definition(n)]).isdisjoint(_TRAINS)
+        return may_train(self.names_behind([node for node in later if not _is_definition(node)]))
 
-    def may_train(self, file: str) -> bool:
+    def names_in(self, file: str) -> frozenset[str]:
         self._index()
-        return file in self._trees and not self.names_behind(list(self._trees[file].body)).isdisjoint(_TRAINS)
+        return self.names_behind(list(self._trees[file].body)) if file in self._trees else frozenset()
 
     def _holders(self, file: str, line: int) -> list[ast.stmt]:
         holders: list[ast.stmt] = []

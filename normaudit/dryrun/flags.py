@@ -92,6 +92,8 @@ class Flags:
         """A number that every launch script passes is the project's real setting. Others are only named."""
         if action.type not in (int, float) or action.nargs or action.default is None or self.given:
             return
+        if not action.option_strings or self.assumed.keys() & set(action.option_strings):
+            return
         values = [_value_in(words, action) for words in self.steering.commands]
         with suppress(ValueError):  # a shell variable, say
             if values and values[0] and (value := action.type(values[0])) != action.default:

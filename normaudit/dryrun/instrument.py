@@ -21,10 +21,15 @@ Node = TypeVar("Node", bound=ast.AST)
 def instrument(tree: ast.Module, watched: Collection[str]) -> ast.Module:
     """`watched` names the functions whose calls and results the runtime wants to see."""
     tree.body = _Rewriter(watched).block(tree.body, top=True)
+    return follow_placeholders(tree)
+
+
+def follow_placeholders(tree: Node) -> Node:
+    """Routes the built-ins that would lose sight of a placeholder through the runtime."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
-            if node.func.id == "int":
-                node.func = _at(node.func, _runtime("to_int"))
+            if node.func.id in ("int", "float", "len", "round") and len(node.args) == 1:
+                node.func, node.args = _at(node.func, _runtime("converted")), [node.func, *node.args]
             elif node.func.id == "range" and node.args and not isinstance(node.args[-1], ast.Constant | ast.Starred):
                 node.args[-1] = _at(node.args[-1], _call("count", node.args[-1]))
     return tree
@@ -131,8 +136,11 @@ class _Rewriter:
             else:
                 recovery.append(fresh if isinstance(target, ast.Name) else self.quietly(fresh, [ast.Pass()]))
         value = getattr(node, "value", None)
-        if isinstance(node, ast.Assign) and isinstance(value, ast.Call) and _has_computed_argument(value):
-            return [self.quietly(ast.Assign(node.targets, _call("retry")), recovery or [ast.Pass()])]
+        if isinstance(node, ast.Assign | ast.Expr) and isinstance(value, ast.Call) and _has_computed_argument(value):
+            again = (
+                ast.Assign(node.targets, _call("retry")) if isinstance(node, ast.Assign) else ast.Expr(_call("retry"))
+            )
+            return [self.quietly(again, recovery or [ast.Pass()])]
         return recovery
 
     @staticmethod

@@ -21,15 +21,16 @@ from torch import Tensor, nn
 from normaudit.dryrun.instrument import RUNTIME, guarded_lines, instrument
 from normaudit.dryrun.loops import Loops
 from normaudit.dryrun.placeholders import Placeholder, PlaceholderFloat, UnstatedCount, placeholder_for
+from normaudit.dryrun.retry import call_with_placeholders
 from normaudit.dryrun.skips import Skips, gap_for
 from normaudit.findings import AuditError, Evidence, Gap
 from normaudit.observe.events import Skipped
 from normaudit.observe.observer import Observer
 from normaudit.project.files import parse, read_source
 from normaudit.trace import frames
-from normaudit.trace.unseen import gap_in, is_placeholder
+from normaudit.trace.unseen import Unseen, gap_in, is_placeholder
 
-UNSTATED_WORLD_SIZE = "01"  # reads as 1, and `to_int` can tell it from a stated 1
+UNSTATED_WORLD_SIZE = "01"  # reads as 1, and `converted` can tell it from a stated 1
 _MAX_FAILURES = 20_000  # recursion and comprehensions cannot be cut short as loops are
 
 # Loggers and trainers are never imported: they would write, connect or train. Placeholders play their parts.
@@ -150,36 +151,15 @@ class Runtime:
         return self.placeholder(name) if isinstance(value, int | float) else value
 
     def retry(self) -> Any:
-        """Makes an assignment's call again with placeholders for the arguments that fail, if any do."""
-        frame, gap = sys._getframe(1), self.last_gap
-        statement = self.skips.code.statement_at(frame)
+        """Makes a statement's call again with placeholders for the arguments that fail, if any do."""
+        frame, log = sys._getframe(1), self.observer.log
+        statement, position = self.skips.code.statement_at(frame), len(log) - 1
         call = getattr(statement and statement.node, "value", None)
-        if not isinstance(call, ast.Call) or not gap or not self.skips.is_fresh(frame):
+        if not isinstance(call, ast.Call) or not self.last_gap or not self.skips.is_fresh(frame):
             raise LookupError
-        scope, file = {**frame.f_globals, **frame.f_locals}, frame.f_code.co_filename
-        failed: list[ast.expr] = []
-
-        def run(node: ast.expr) -> Any:
-            return eval(compile(ast.fix_missing_locations(ast.Expression(node)), file, "eval"), scope)
-
-        def settled(node: ast.expr, keyword: str) -> ast.expr:
-            if isinstance(node, ast.Starred):
-                return node
-            try:
-                scope[variable := f"{RUNTIME}{len(scope)}"] = run(node)
-            except Exception:  # noqa: BLE001  (the user's code)
-                scope[variable := f"{RUNTIME}{len(scope)}"] = placeholder_for(keyword, gap=gap)
-                failed.append(node)
-            return ast.copy_location(ast.Name(variable, ast.Load()), node)
-
-        again, position = copy.copy(call), len(self.observer.log) - 1
-        again.args = [settled(arg, "argument") for arg in call.args]
-        again.keywords = [ast.keyword(k.arg, settled(k.value, k.arg or "arguments")) for k in call.keywords]
-        if not failed:
-            raise LookupError
-        result = run(again)
-        if isinstance(skipped := self.observer.log[position], Skipped):
-            self.observer.log[position] = Skipped(skipped.gap, skipped.stack)  # only the argument is lost
+        result = call_with_placeholders(call, frame, self.last_gap)
+        if isinstance(skipped := log[position], Skipped):
+            log[position] = Skipped(skipped.gap, skipped.stack)  # only the arguments are lost
         return result
 
     def missing(self, path: str) -> Any:
@@ -201,13 +181,19 @@ class Runtime:
             (f / f"{withheld}.py").exists() or (f / f"{withheld}/__init__.py").exists() for f in folders
         )
 
-    def to_int(self, *args: Any, **kwargs: Any) -> int:
-        value = args[0] if args else None
-        if isinstance(value, Placeholder | UnstatedCount):
-            return value
-        if isinstance(value, PlaceholderFloat):
-            return Placeholder("size", value=int(value), gap=value._gap)
-        return UnstatedCount() if isinstance(value, str) and value == UNSTATED_WORLD_SIZE else int(*args, **kwargs)
+    def converted(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """`int`, `float`, `len` or `round`, which would turn a placeholder into a number like any other."""
+        result, value = function(*args, **kwargs), args[0] if args else None
+        if isinstance(value, Unseen) and type(result) is float:
+            return PlaceholderFloat(result, value._gap)
+        if isinstance(value, Unseen) and type(result) is int:
+            return (
+                value
+                if function is int and isinstance(value, int)
+                else Placeholder("size", value=result, gap=value._gap)
+            )
+        is_unstated = isinstance(value, UnstatedCount) or (type(value) is str and value == UNSTATED_WORLD_SIZE)
+        return UnstatedCount() if is_unstated and function is int else result
 
     def count(self, value: Any) -> Any:
         """An argument of `range`."""

@@ -59,7 +59,7 @@ class Snapshots:
     def __init__(self, others: Callable[[], list[nn.Module]]) -> None:
         self._others = others
         self._taken: dict[object, Snapshot] = {}
-        self._sharing: weakref.WeakKeyDictionary[Any, list[_Weight]] = weakref.WeakKeyDictionary()
+        self._sharing: weakref.WeakKeyDictionary[Any, list[_Weight | Tensor]] = weakref.WeakKeyDictionary()
 
     def take(self, call: ModelCall) -> Snapshot:
         key = call.module, call.stack, call.rows, tuple(call.modes.items()), call.trainable
@@ -67,9 +67,18 @@ class Snapshots:
             holders = [model for model in self._others() if call.module in set(model.modules())]
             self._taken[key] = Snapshot(m for m in (call.module, *holders) if isinstance(m._modules, dict))
             for weight in self._taken[key].weights.values():
-                if weight.data.layout is torch.strided:
-                    self._sharing.setdefault(weight.data.untyped_storage(), []).append(weight)
+                self._share(weight)
         return self._taken[key]
+
+    def frozen_copy(self, tensor: Tensor) -> Tensor:
+        """A tensor that keeps these values, at no cost unless they are overwritten."""
+        alias = tensor.detach()
+        self._share(alias)
+        return alias
+
+    def _share(self, holder: _Weight | Tensor) -> None:
+        if holder.data.layout is torch.strided:
+            self._sharing.setdefault(holder.data.untyped_storage(), []).append(holder)
 
     def before_write(self, tensor: Tensor, clone: Callable[[Tensor], Tensor]) -> None:
         if self._sharing and type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided:

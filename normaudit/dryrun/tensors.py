@@ -56,10 +56,19 @@ class TensorMode(TorchFunctionMode):
         patches.set(nn.init, "_no_grad_trunc_normal_", trunc_normal)
         # Lets nn.init's functions run here, so that the mode sees the plain draws that they end in.
         patches.set(torch.overrides, "has_torch_function_variadic", lambda *tensors: False)
-        self.set_building(True)
+        self._set_building(True)
         patches.enter_context(self)
 
-    def set_building(self, building: bool) -> None:
+    @contextmanager
+    def not_building(self) -> Iterator[None]:
+        before = self.building
+        self._set_building(False)
+        try:
+            yield
+        finally:
+            self._set_building(before)
+
+    def _set_building(self, building: bool) -> None:
         """Deterministic mode fills new memory with NaN, which shows the parameters that are never written."""
         self.building = building
         torch._C._set_deterministic_algorithms(building, warn_only=True)

@@ -19,13 +19,14 @@ _NO_STEP = Gap(Evidence.STEP, "the script ended without one", None, "give it the
 def gaps_of(run: Run, model: nn.Module, phase: Phase, batch: Batch, script_trains: bool) -> list[Gap]:
     """`script_trains`: its code holds a backward pass, whether or not that was reached."""
     gaps = [*_in_structure(run, model, phase), *_in_modes(run, model, phase)]
-    if lost := lost_training(run, script_trains and not phase.updates, run.optimizer_of(model) is not None):
+    optimized = run.optimizer_of(model) is not None
+    if lost := lost_training(run, (script_trains or optimized) and not phase.updates, optimized):
         gaps.append(lost)
     if phase.updates:
         first = phase.updates[0]
         if batch.is_guess or not batch.size.value:
             loader = first.batch and first.batch.loader
-            cause = (loader and loader.gap) or _cause(run, first.call.location)
+            cause = (loader and loader.gap) or first.call.absent or _cause(run, first.call.location)
             gaps.append(replace(cause, evidence=Evidence.BATCH, remedy=f"pass --batch-size, or {cause.remedy}"))
         unseen = (u.backward.gap for u in phase.updates if not _was_seen_elsewhere(run, u.backward))
         gaps += [replace(gap, evidence=Evidence.LOSS) for gap in list(filter(None, unseen))[:1]]
@@ -39,6 +40,9 @@ def lost_training(run: Run, is_expected: bool, is_optimized: bool = False) -> Ga
     skipped = (event for event in run.events(Skipped) if event.may_train)
     if lost := next((event for event in skipped if not any(_lies_in(stack, event) for stack in backwards)), None):
         return replace(lost.gap, evidence=Evidence.STEP)
+    whole = {backward.stack for backward in run.events(Backward) if backward.reached}
+    if unseen := next((b.gap for b in run.events(Backward) if b.gap and b.stack not in whole), None):
+        return replace(unseen, evidence=Evidence.STEP)  # a backward pass was made with no model in sight
     if is_expected and (is_optimized or not backwards):
         unknown = next((loader.gap for loader in run.events(LoaderMade) if loader.gap), None)
         return replace(unknown or _cause(run, None), evidence=Evidence.STEP)
@@ -52,8 +56,8 @@ def lost_construction(run: Run, name: str) -> Gap | None:
 
 
 def _cause(run: Run, place: Location | None) -> Gap:
-    """The likeliest reason for something missing: the last statement that failed, which names the first."""
-    failures = (event.gap for event in reversed(run.events(Skipped)) if event.failed)
+    """The likeliest reason for something missing: the first statement that failed, which names its own cause."""
+    failures = (event.gap for event in run.events(Skipped) if event.failed and event.last_line)
     if place is None:
         return next(failures, _NO_STEP)
     return next(failures, Gap(Evidence.BATCH, "the data is absent", place, "put the data where the script reads it"))

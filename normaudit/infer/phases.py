@@ -122,7 +122,7 @@ class Run:
         if stepped := [update for update in updates if update.step]:
             return stepped
         repeats = Counter(backward.stack for backward in {update.backward for update in updates})
-        lasting = [u for u in updates if repeats[u.backward.stack] > 1 or u.batch or u.backward.gap]
+        lasting = [u for u in updates if repeats[u.backward.stack] > 1 or u.batch or u.backward.gap or not u.call.rows]
         optimized = self.optimizer_of(model) is not None
         if not optimized and any(step.optimizer for step in self.events(OptimizerStep)) and not self._is_alone(updates):
             return []  # gradients only pass through it, to a model that an optimizer trains

@@ -53,6 +53,7 @@ class ModelCall:
     modes: Mapping[nn.Module, bool] = field(default_factory=dict)  # of the module and of each of its parts
     trainable: frozenset[int] = frozenset()  # parameters, by id
     loader: LoaderMade | None = None  # of an input that is a placeholder
+    absent: Gap | None = None  # why it is one
     inputs: list[Op] = field(default_factory=list)
     outputs: list[Op] = field(default_factory=list)
     uses: dict[int, list[Use]] = field(default_factory=dict)

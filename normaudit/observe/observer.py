@@ -84,6 +84,7 @@ class Observer:
                 {part: part.training for part in module.modules()},
                 frozenset(id(parameter) for parameter in module.parameters() if parameter.requires_grad),
                 next((p._loader for p in placeholders_in([call.args, call.kwargs]) if p._loader), None),
+                gap_in([call.args, call.kwargs]),
                 [self.recorder.op_of(tensor) for tensor in tensors],
             )
             self.log.append(event)

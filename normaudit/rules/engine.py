@@ -60,7 +60,7 @@ def judge(examination: Examination) -> ModelReport:
     setup = subject.setup
     if examination.negatives and not setup.contrastive.value:
         setup = replace(setup, contrastive=Fact(True, examination.negatives.location))
-    skipped = {name for gap in gaps for name in gap.rules} | set(_without_script(examination))
+    skipped = {name for gap in gaps for name in gap.rules} | set(_without_script(examination, gaps))
     report = ModelReport(
         subject.name,
         subject.location,
@@ -99,8 +99,8 @@ def _stands(rule: Rule, hit: Hit, examination: Examination) -> bool:
     return not (rule.judges_init and all(map(examination.is_settled, hit.ops)))
 
 
-def _without_script(examination: Examination) -> Iterator[str]:
-    if not examination.subject.training.observed:
+def _without_script(examination: Examination, gaps: list[Gap]) -> Iterator[str]:
+    if not examination.subject.training.observed and all(gap.evidence is not Evidence.STEP for gap in gaps):
         for rule in ALL:
             given = examination.setup.batch_size.value and Evidence.LOSS not in rule.needs
             if rule.needs_script and not given:

@@ -59,7 +59,7 @@ class DryRun:
         self.tensors = TensorMode(self.snapshots)
         self.script = Script(job, project, self.runtime)
         self._answers = Answers(self.runtime, self.snapshots, self.running, self._is_wanted, self.tensors.made_up_sizes)
-        self.checkpoints = Checkpoints(self.runtime)
+        self.checkpoints = Checkpoints(self.runtime, self.snapshots)
         self._called: set[nn.Module] = set()
 
     def run(self) -> None:
@@ -97,7 +97,8 @@ class DryRun:
 
     def _answer(self, event: ModelCall, call: Call, run: Callable[[], Any]) -> Answer:
         self._called.add(event.module)
-        answer = self._answers(event, call, run)
+        with self.tensors.not_building():
+            answer = self._answers(event, call, run)
         if self.observer.calls == self.job.stop_at_call:
             if event.grad_enabled:
                 self.observer.note_backward(gap=self.job.crash)
@@ -109,18 +110,16 @@ class DryRun:
     @contextmanager
     def running(self, model: nn.Module, candidate: Candidate | None = None) -> Iterator[None]:
         """Model code runs strictly, on real weights unless there are too many to write."""
-        options, building = self.job.options, self.tensors.building
+        options = self.job.options
         matrices = sum(p.numel() for p in model.parameters() if deferred.is_deferred(p) and p.ndim == 2)
         self.tensors.sketching = matrices > MAX_WRITTEN_VALUES and not (options.full or options.weights)
         self.send(Busy(candidate or self._candidate_of(model)))
-        self.tensors.set_building(False)
         try:
-            with self.runtime.model_code(), torch.autocast("cpu", enabled=False):
+            with self.tensors.not_building(), self.runtime.model_code(), torch.autocast("cpu", enabled=False):
                 for tensor in () if self.tensors.sketching else (*model.parameters(), *model.buffers()):
                     deferred.materialize(tensor)
                 yield
         finally:
-            self.tensors.set_building(building)
             self.send(Busy(None))
 
     def _built(self) -> list[nn.Module]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from normaudit.catalogue import RULES, STALE_SETTING
-from normaudit.findings import AuditError, Location, ModelReport, Report
+from normaudit.findings import AuditError, Evidence, Location, ModelReport, Report
 from normaudit.project.config import Config
 from normaudit.project.tables import unmatched_tables
 from normaudit.run.cache import Cache
@@ -58,6 +58,10 @@ def is_unused(outcome: Outcome, outcomes: list[Outcome], targets: Targets) -> bo
     candidate = outcome.candidate
     if candidate.explicit or not candidate.name or candidate not in outcome.job.build_rest:
         return False
+    if outcome.result and any(
+        gap.evidence in (Evidence.STEP, Evidence.STRUCTURE) for gap in getattr(outcome.result, "gaps", ())
+    ):
+        return False  # a script was about to build it
     project = targets.candidates[candidate]
     idle = set(project.scripts_for(candidate.file, candidate.name)) - {o.job.script for o in outcomes if o.result}
     if any(project.mentions(script, candidate.file, candidate.name) for script in idle):

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from normaudit.dryrun.arguments import as_shown
+from normaudit.dryrun.effects import may_train
 from normaudit.dryrun.script import seed_everything
 from normaudit.dryrun.snapshots import Snapshot
 from normaudit.findings import AuditError, Evidence, Fact, Gap
@@ -54,8 +55,11 @@ class Subjects:
     @functools.cached_property
     def _script_trains(self) -> bool:
         script = self.job.script
-        is_script = script is not None and self.job.as_main and self.dry_run.project.is_training_script(script)
-        return is_script and self.dry_run.runtime.skips.code.may_train(str(script))
+        if script is None or not self.job.as_main:
+            return False
+        broke = any(event.failed and event.last_line for event in self.run.events(Skipped))
+        is_script = broke or self.dry_run.project.is_training_script(script)
+        return is_script and may_train(self.dry_run.runtime.skips.code.names_in(str(script)))
 
     def deliver_all(self) -> ScriptEnded:
         groups = {candidate: models for candidate in self.pending if (models := self._instances(candidate))}
@@ -82,10 +86,20 @@ class Subjects:
             return ScriptEnded(first_failure=failure)
         broke_down = not self.run.trained and any(event.failed for event in self.run.events(Skipped))
         lost = gaps.lost_training(self.run, True) if broke_down else None
-        found = {c: gap for c in self.pending if (gap := gaps.lost_construction(self.run, c.name) or lost)}
+        found = {
+            c: gaps.lost_construction(self.run, c.name) or (lost if self._is_meant(c) else None) for c in self.pending
+        }
         size = Fact() if self.run.trained else setup.guessed_batch(self.run, self._constants).size
         note = "the training script's, though it was not seen to build this model"
-        return ScriptEnded(replace(size, note=note) if size.value else size, found, failure)
+        return ScriptEnded(
+            replace(size, note=note) if size.value else size, {c: gap for c, gap in found.items() if gap}, failure
+        )
+
+    def _is_meant(self, candidate: Candidate) -> bool:
+        """Whether the script or a config names a model, which a leftover block's file alone does."""
+        project, script = self.dry_run.project, self.job.script
+        named = script is not None and candidate.name in self.dry_run.runtime.skips.code.names_in(str(script))
+        return candidate.explicit or named or bool(project.configs_naming(candidate.name))
 
     def _instances(self, candidate: Candidate) -> list[nn.Module]:
         """Those that train, or else the one that is most like it."""

@@ -3,17 +3,14 @@ import io
 import json
 import math
 import os
-import runpy
 import shutil
 import subprocess
 from collections import OrderedDict
 
 import pytest
 import torch
-from conftest import ROOT
-from programs import SMALL_BATCH, convnet, mlp
+from programs import SMALL_BATCH, Lambda, convnet, mlp, preactivation_resnet
 from rich.console import Console
-from test_trace import Lambda
 from torch import nn
 
 import normaudit
@@ -22,10 +19,6 @@ from normaudit.report.page import to_html
 from normaudit.results import align
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
-
-
-def preactivation_resnet():
-    return runpy.run_path(str(ROOT / "sample_models/resnet.py"))["ResNet"](depth=5)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -8,9 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import ROOT
-from programs import alarms, convnet, mlp
-from test_profile import preactivation_resnet
-from test_trace import Lambda
+from programs import Lambda, alarms, convnet, mlp, preactivation_resnet
 from torch import nn
 
 import normaudit

@@ -174,7 +174,7 @@ def test_one_cause_on_several_lines_is_printed_once(repo):
     text = repo.run("scan", "sub/model.py", "--verbose").stdout
     assert text.count("[bn-small-batch]") == 1 and "2 errors" in text
     assert f"also at: sub/model.py:{repo.line_of('sub/model.py', 'self.again =')}" in text
-    assert "passed over  sub/model.py:4" in text
+    assert "skipped      sub/model.py:4" in text
 
 
 def test_a_demo_scripts_copy_of_a_model_is_not_reported_again(project):
@@ -285,7 +285,8 @@ def test_an_agent_is_followed_through_its_warm_up(repo):
     scan = repo.scan()
     assert (scan.setup("net", "batch_size"), scan.alarms()) == (32, {"double-squash"})
     repo.write("agent.py", AGENT.replace("WARM_UP", "1_000_000"))
-    assert "no training step was reached" in repo.run("scan").stdout
+    scan = repo.scan()
+    assert scan.status == 2 and scan.model("net")["gaps"][0]["rules"] == ["double-squash"]
 
 
 def test_a_sampler_around_the_model_is_cut_short(project):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from programs import convnet, same_state, state_of
+from programs import Lambda, convnet, same_state, state_of
 from torch import fx, nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
@@ -10,17 +10,6 @@ import normaudit
 from normaudit.trace.example import Example
 from normaudit.trace.queries import descends, residual_blocks
 from normaudit.trace.recorder import record
-
-
-class Lambda(nn.Module):
-    def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, x):
-        return self.function(self, x)
 
 
 def traced(model, inputs):

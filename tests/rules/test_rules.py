@@ -4,9 +4,8 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from programs import alarms, convnet, mlp
+from programs import Lambda, alarms, convnet, mlp
 from safetensors.torch import save_file
-from test_trace import Lambda
 from torch import nn
 
 import normaudit
@@ -237,3 +236,22 @@ def test_a_model_that_needs_positive_inputs_gets_them():
     hidden = nn.Sequential(model, Lambda(lambda self, x: x.nan_to_num()))
     with pytest.raises(normaudit.AuditError, match="NaN, first at sqrt"):
         normaudit.scan(hidden, torch.randn(4, 3, 16, 16))
+
+
+def test_a_fresh_head_on_a_trained_backbone_is_judged():
+    body = convnet()
+    for _ in range(10):
+        body(torch.randn(16, 3, 8, 8))
+    head = mlp(2, nn.Tanh, lambda weight: nn.init.constant_(weight, 0.02), width=4)
+    assert "init-symmetry" in alarms(normaudit.scan(nn.Sequential(body, head), torch.randn(4, 3, 8, 8), batch_size=64))
+
+
+def test_what_an_optimizer_did_is_not_blamed_on_the_init():
+    model = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 4))
+    optimizer, x = torch.optim.Adam(model.parameters(), 3.0), torch.rand(64, 16)
+    for _ in range(20):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+    report = normaudit.scan(model, x)
+    assert alarms(report) == {"dead-relu"} and report.findings[0].cause.startswith("training")

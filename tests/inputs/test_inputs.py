@@ -4,8 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from programs import convnet
-from test_trace import Lambda
+from programs import Lambda, convnet
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 

@@ -2,8 +2,7 @@ import json
 
 import pytest
 import torch
-from programs import NET, SMALL_BATCH, convnet, same_state, state_of
-from test_trace import Lambda
+from programs import NET, SMALL_BATCH, Lambda, convnet, same_state, state_of
 from torch import nn
 
 import normaudit
