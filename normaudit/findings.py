@@ -109,6 +109,7 @@ class Evidence(Enum):
     STRUCTURE = "a part of the model"
     FORWARD = "the forward pass"
     VALUES = "the activations"
+    TRAINER = "the real trainer's work"
     EXPERIMENT = "an experiment's result"
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -13,13 +15,13 @@ import torch.distributed as dist
 import torch.distributed.nn.functional as differentiable
 from torch import Tensor, nn
 
-from normaudit.dryrun.placeholders import UnstatedCount
+from normaudit.dryrun.placeholders import Placeholder, UnstatedCount
 from normaudit.dryrun.runtime import UNSTATED_WORLD_SIZE
 from normaudit.findings import Fact
 from normaudit.observe.events import DevicesStated, ProcessGroupStarted, Wrapped
 from normaudit.observe.observer import Observer
 from normaudit.trace import frames
-from normaudit.trace.patching import Patches, returning
+from normaudit.trace.patching import Patches, returning, when_imported
 from normaudit.trace.unseen import is_placeholder
 
 
@@ -40,6 +42,10 @@ class Cluster:
     def count(self) -> int:
         return self.devices.value or UnstatedCount()
 
+    @property
+    def is_several(self) -> bool:
+        return (self.devices.value or 1) > 1
+
     def note_devices(self, count: Any) -> None:
         if not self.devices.value and type(count) is int and count > 0:
             self.devices = Fact(count, frames.user_location(sys._getframe(1)))
@@ -55,6 +61,10 @@ class Cluster:
     def _install_cuda(self, patches: Patches) -> None:
         cuda: Any = torch.cuda
         patches.for_users(cuda, "device_count", lambda: self.count)
+        if accelerator := getattr(torch, "accelerator", None):
+            patches.for_users(accelerator, "device_count", lambda: self.count)
+            patches.for_users(accelerator, "is_available", returning(True))
+            patches.for_users(accelerator, "current_accelerator", returning(torch.device("cuda")))
         answers = {
             "is_available": True,
             "is_bf16_supported": True,
@@ -94,19 +104,20 @@ class Cluster:
             if not is_placeholder(world_size) and world_size > 1:
                 self.note_devices(world_size)
 
-        def all_gather(outputs: list[Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+        def all_gather(tensor_list: list[Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
             self.start_process_group()
-            for output in outputs:
+            for output in tensor_list:
                 output.copy_(tensor.detach())
 
-        def into_tensor(output: Tensor, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
-            output.copy_(torch.cat([tensor.detach()] * self.count).view(output.shape))
+        def into_tensor(output_tensor: Tensor, input_tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+            output_tensor.copy_(torch.cat([input_tensor.detach()] * self.count).view(output_tensor.shape))
 
         fakes: dict[str, Callable[..., Any]] = {
             "init_process_group": start,
             "is_initialized": lambda: self.initialized,
             "get_world_size": lambda *args, **kwargs: self.count,
             "get_rank": returning(0),
+            "get_node_local_rank": returning(0),
             "get_backend": returning("nccl"),
             "all_gather": all_gather,
             "all_gather_into_tensor": into_tensor,
@@ -144,4 +155,30 @@ class Cluster:
             kind.forward = lambda wrapper, *args, **kwargs: wrapper.module(*args, **kwargs)
             kind.train, kind.no_sync = nn.Module.train, lambda wrapper: contextlib.nullcontext()
             kind.__getstate__, kind.__setstate__ = lambda wrapper: vars(wrapper).copy(), nn.Module.__setstate__
-        patches.for_users(nn.parallel, "data_parallel", lambda module, inputs, *args, **kwargs: module(inputs))
+
+        def data_parallel(
+            module: nn.Module, inputs: Any, device_ids: Any = None, *_: Any, module_kwargs: Any = None, **__: Any
+        ) -> Any:
+            self.note_wrapped("DataParallel", module, len(device_ids) if isinstance(device_ids, list) else None, True)
+            return module(*(inputs if isinstance(inputs, tuple) else (inputs,)), **module_kwargs or {})
+
+        patches.for_users(nn.parallel, "data_parallel", data_parallel)
+        when_imported("torch.distributed.fsdp", functools.partial(self._install_sharding, patches))
+        when_imported("torch.distributed.device_mesh", functools.partial(self._install_meshes, patches))
+
+    def _install_sharding(self, patches: Patches, fsdp: Any) -> None:
+        def shard(module: Any, *args: Any, **kwargs: Any) -> Any:
+            for part in module if isinstance(module, list) else [module]:
+                self.note_wrapped("FullyShardedDataParallel", part)
+            return module
+
+        patches.for_users(fsdp, "fully_shard", shard)
+        patches.set(fsdp.FullyShardedDataParallel, "__new__", lambda kind, *args, **kwargs: shard(*args, **kwargs))
+
+    def _install_meshes(self, patches: Patches, module: Any) -> None:
+        def init_device_mesh(device_type: str, mesh_shape: tuple[int, ...], **_: Any) -> Placeholder:
+            self.start_process_group()
+            self.note_devices(math.prod(mesh_shape) if math.prod(mesh_shape) > 1 else None)
+            return Placeholder("mesh")
+
+        patches.for_users(module, "init_device_mesh", init_device_mesh)

@@ -43,6 +43,9 @@ def call_placeholder(runtime: Runtime, function: Placeholder, args: tuple[Any, .
         wrapped = [arg for arg in args if not isinstance(arg, str | float | Tensor) and type(arg) is not int]
         if len(wrapped) > 1 or isinstance(first, nn.Module | DataLoader):
             return first if len(wrapped) < 2 else tuple(wrapped)
+    if function._owner is not None and package and kwargs.get("config") is not None:  # a tracker hands its config back
+        config = kwargs["config"]
+        function._owner["config"] = with_settings(Placeholder("config"), config) if type(config) is dict else config
     settings = first if type(first) is dict else settings_in(first)
     if settings and function._owner is not None and name.startswith(("merge", "update")):
         return with_settings(function._owner, settings)

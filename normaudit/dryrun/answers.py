@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from normaudit.dryrun.placeholders import SIZE, Placeholder
 from normaudit.dryrun.runtime import Runtime
 from normaudit.dryrun.snapshots import Snapshots
-from normaudit.findings import AuditError, Evidence, Gap
+from normaudit.findings import AuditError, Evidence, Fact, Gap
 from normaudit.inputs.entries import has_forward, is_model, materialize_lazy
 from normaudit.inputs.search import Search, parameters_of
 from normaudit.inputs.sizing import fit
@@ -110,6 +110,7 @@ class Answers:
         return output
 
     def _describe(self, event: ModelCall, example: Example, small: _SmallRun, drawn: BatchDrawn | None) -> None:
+        event.loss = next((Fact(op.name, op.location) for op in small.trace.of(Kind.LOSS)), None)
         event.inner, event.negatives, event.gaps = small.inner, small.negatives, small.gaps
         example = replace(example, axis=small.example.axis)
         self._kept[id(small), event.stack] += 1
@@ -128,6 +129,7 @@ class Answers:
             made_up = example.batch in self.placeholder_sizes or (
                 self.runtime.loops.failures and example.batch % SIZE == 0
             )
+            made_up = made_up or (example.batch == 1 and Placeholder.was_walked)
             event.rows = None if made_up and not (drawn and drawn.samples) else example.batch
 
     def _small_run(self, event: ModelCall, example: Example, lacking: bool) -> _SmallRun:
@@ -167,13 +169,26 @@ class Answers:
                 example, trace = fit(module, example, run, smallest=True)
             if trace.error is not None and self.wanted(module) and event.grad_enabled:
                 names = [parameter.name for parameter in parameters_of(module, call.method)]
-                given = (dict(zip(names, call.args)) | call.kwargs).items()
-                example = Search(module, call.method, {k: v for k, v in given if not holds_placeholder(v)}).run()
+                example = _search(module, call.method, dict(zip(names, call.args)) | call.kwargs)
                 materialize_lazy(module, example)
                 trace = run(example)
         except AuditError as error:
             return _SmallRun(example, Trace(error=error if lacking or not trace.ops else trace.error))
         return _SmallRun(example, trace, inner, None if trace.error else find_negatives(trace))
+
+
+def _search(module: nn.Module, method: str, given: dict[str, Any]) -> Example:
+    """Optional arguments such as targets are searched for too, since the model may compute its loss from them."""
+    known = {name: value for name, value in given.items() if not holds_placeholder(value)}
+    optional = {p.name for p in parameters_of(module, method) if p.default is not p.empty}
+    absent = optional & (given.keys() - known.keys())
+    if "*" in given:  # a batch that was unpacked with **
+        absent |= optional & {"labels"}
+    known.pop("*", None)
+    if absent:
+        with suppress(AuditError):
+            return Search(module, method, known, also=absent).run(attempts=24)
+    return Search(module, method, known).run()
 
 
 def _gap_for(error: AuditError) -> Gap:

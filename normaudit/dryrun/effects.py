@@ -45,6 +45,13 @@ class Statement:
         return not self.names.isdisjoint(_LAYERS)
 
     @property
+    def applies_gradients(self) -> bool:
+        """An update written by hand."""
+        changes = isinstance(self.node, ast.AugAssign) or not self.called.isdisjoint(_IN_PLACE)
+        target = self.node.targets[0] if isinstance(self.node, ast.Assign) else self.node
+        return "grad" in self.names and (changes or last_name(target) == "data")
+
+    @property
     def only_builds(self) -> bool:
         return self.builds_layers and not self.may_train
 

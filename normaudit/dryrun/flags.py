@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import re
 import sys
 from contextlib import suppress
@@ -19,6 +20,7 @@ from normaudit.trace.patching import Patches, returning
 
 _CONFIG_FLAG = re.compile(r"config|cfg|^opt$|yaml|hparams|^conf$|^c$")
 _DISTRIBUTED_FLAG = re.compile(r"distributed|ddp|world_size|^rank$|sync_?bn")
+_HAVE_ADAPTERS = ("hydra", "hydra._internal", "jsonargparse")
 _CONFIG_FILE = re.compile(r"\.(ya?ml|json|toml)$")
 
 
@@ -41,6 +43,11 @@ class Flags:
         parse = argparse.ArgumentParser.parse_known_args
 
         def parse_known_args(parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None) -> Any:
+            if any(
+                frame.f_globals.get("__package__") in _HAVE_ADAPTERS
+                for frame in itertools.islice(frames.walk(sys._getframe(1)), 3)
+            ):
+                return parse(parser, args, namespace)
             for action in parser._actions:
                 self._relax(action)
             for group in parser._mutually_exclusive_groups:

@@ -203,6 +203,9 @@ class _Rewriter:
 
     def branch(self, node: ast.If, top: bool) -> list[ast.stmt]:
         choices = _assigned_in_every_branch(node)
+        match node.test:
+            case ast.Compare(ast.Name() as member, [ast.In() | ast.NotIn()], [container]):
+                node.test.comparators = [_at(container, _call("among", member, container))]
         test = self.evaluate(node.test)
         node.test = _at(node.test, ast.Name(_TEMPORARY, ast.Load()))
         node.body, node.orelse = self.block(node.body, top), self.block(node.orelse, top)
@@ -217,7 +220,14 @@ class _Rewriter:
             head = [self.forgiven(_at(node.target, ast.Assign([node.target], value)))]
         else:
             before, items = [], _call("loop")
-            head = [self.evaluate(node.test), ast.If(ast.UnaryOp(ast.Not(), value), [ast.Break()], [])]
+            counted = (
+                _assign(name, _call("counter", value, ast.Name(name, ast.Load()))) for name in _counters(node)[:1]
+            )
+            head = [
+                *(self.quietly(one, [ast.Pass()]) for one in counted),
+                self.evaluate(node.test),
+                ast.If(ast.UnaryOp(ast.Not(), value), [ast.Break()], []),
+            ]
         body = [*head, *self.block(node.body, top)]
         return [*before, ast.For(ast.Name(_TEMPORARY, ast.Store()), items, body, self.block(node.orelse, top))]
 
@@ -225,6 +235,12 @@ class _Rewriter:
         body = self.context(node, items[1:], top) if items[1:] else self.block(node.body, top)
         entered = ast.withitem(_call("enter", ast.Name(_TEMPORARY, ast.Load())), items[0].optional_vars)
         return [self.evaluate(items[0].context_expr), _at(node, ast.With([entered], body))]
+
+
+def _counters(loop: ast.While) -> list[str]:
+    """The variables that a loop adds 1 to on each turn."""
+    steps = (node for node in loop.body if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add))
+    return [s.target.id for s in steps if isinstance(s.target, ast.Name) and getattr(s.value, "value", None) == 1]
 
 
 def _has_computed_argument(call: ast.Call) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
@@ -25,7 +26,8 @@ _MAX_NEW_TURNS = 6  # batches of graphs differ every time
 _MAX_WARM_UP_CALLS = 1_500  # an agent acts for many turns, to fill its replay buffer, before it first learns
 _MAX_ACCUMULATED = 40  # backward passes in wait for an optimizer's first step
 _MAX_LISTED = 16
-_MAX_JUMPS = 8
+_MAX_JUMPS = 10
+ENDLESS = itertools.repeat(None)  # the items of a `while` loop
 
 
 class _Tally(NamedTuple):
@@ -41,14 +43,20 @@ class _Schedule:
     """The values of a loop's counter at which the script's own tests come out differently."""
 
     numbers: range
+    visits_last: bool = True
     marks: set[int] = field(default_factory=set)
     periods: set[tuple[int, int]] = field(default_factory=set)  # with the counter's offset
+    _used: set[tuple[int, int]] = field(default_factory=set)
 
     def next_after(self, current: int) -> int | None:
-        for period, offset in self.periods:
+        for period, offset in self.periods - self._used:
             self.marks.add(current + 1 + -(current + 1 + offset) % period)
+        self._used |= self.periods
         self.periods.clear()
-        return min((n for n in (*self.marks, self.numbers[-1]) if n > current and n in self.numbers), default=None)
+        return min(
+            (n for n in (*self.marks, *self.numbers[-1:][: self.visits_last]) if n > current and n in self.numbers),
+            default=None,
+        )
 
 
 class _Counter(int):
@@ -76,6 +84,11 @@ class _Counter(int):
             self._schedule.periods.add((other, self._offset))
         return int(self) % other
 
+    def __floordiv__(self, other: Any) -> Any:
+        if type(other) is int and other > 1:
+            self._schedule.marks.add((int(self) // other + 1) * other - self._offset)
+        return int(self) // other
+
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
 
@@ -94,6 +107,30 @@ def _comparison(compare: Callable[[Any, Any], Any], beyond: int) -> Callable[[_C
 for _name, _beyond in {"eq": 0, "ne": 0, "ge": 0, "lt": 0, "gt": 1, "le": 1}.items():
     setattr(_Counter, f"__{_name}__", _comparison(getattr(operator, _name), _beyond))
 _Counter.__hash__ = int.__hash__  # type: ignore[method-assign]
+
+
+def note_members(value: Any, container: Any) -> None:
+    """A set or dict finds a counter by its hash, and so never compares it with the others."""
+    if isinstance(value, _Counter) and isinstance(container, Set | Mapping):
+        value._schedule.marks.update(member - value._offset for member in container if type(member) is int)
+
+
+@dataclass
+class Turn:
+    """What a `while` loop is given in place of an item."""
+
+    schedule: _Schedule
+    jump: int | None = None
+    started_at: int = 0
+
+    def counter(self, value: Any) -> Any:
+        if type(value) not in (int, _Counter):
+            return value
+        self.started_at = int(value) if self.jump is None else self.jump
+        return _Counter(self.started_at, self.schedule)
+
+    def __int__(self) -> int:
+        return self.started_at
 
 
 class Loops:
@@ -124,16 +161,14 @@ class Loops:
     def shortened(self, items: Any, guarded: Callable[[Any], Iterator[Any]], frame: FrameType) -> Iterator[Any]:
         """`guarded` iterates, and gives a placeholder where that fails."""
         site, start = (frame.f_code, frame.f_lineno), self._tally()
-        numbers = getattr(items, "iterable", items) if not is_placeholder(items) else items  # inside a progress bar
-        counts = type(numbers) is range and numbers.step > 0
-        follows = counts and site not in self._jumped and self._is_training() and self._may_train(frame)
-        schedule = _Schedule(numbers) if follows else None
+        schedule = self._schedule_for(items, frame) if site not in self._jumped else None
         listed = type(items) in (list, tuple) and len(items) <= _MAX_LISTED and not tensors_in(items)
         first_trained, item = 0, None
         try:
             for turn, item in enumerate(guarded(items), 1):
                 before = self._tally()
-                yield from self._turn(_Counter(item, schedule) if schedule else item)
+                item = item if schedule is None else Turn(schedule) if items is ENDLESS else _Counter(item, schedule)
+                yield from self._turn(item)
                 if not first_trained and self.observer.backwards > start.backwards:
                     first_trained = turn
                     self._trained.add(site)
@@ -147,7 +182,7 @@ class Loops:
                 return
             if schedule:
                 self._jumped.add(site)
-                yield from self._jumps(schedule, int(item or 0))
+                yield from self._jumps(schedule, int(item or 0), items is ENDLESS)
             if self.observer.backwards == start.backwards:
                 self._note_cut(start, site, frame)
         finally:
@@ -163,12 +198,21 @@ class Loops:
         if self.observer.backwards > backwards:
             self._calls_at_backward = self.observer.calls
 
-    def _jumps(self, schedule: _Schedule, current: int) -> Iterator[Any]:
+    def _schedule_for(self, items: Any, frame: FrameType) -> _Schedule | None:
+        numbers = items if is_placeholder(items) else getattr(items, "iterable", items)  # inside a progress bar
+        counts = items is ENDLESS or (type(numbers) is range and numbers.step > 0)
+        if not (counts and self._is_training() and self._may_train(frame)):
+            return None
+        return _Schedule(range(1 << 62), visits_last=False) if items is ENDLESS else _Schedule(numbers)
+
+    def _jumps(self, schedule: _Schedule, current: int, is_while: bool) -> Iterator[Any]:
         for _ in range(_MAX_JUMPS):
             if (following := schedule.next_after(current)) is None:
                 return
-            current = following
-            yield from self._turn(_Counter(current, schedule))
+            current, kinds = following, len(self.observer.kinds)
+            yield from self._turn(Turn(schedule, current) if is_while else _Counter(current, schedule))
+            if len(self.observer.kinds) > kinds:  # a second turn tells a new batch size from a short last batch
+                schedule.marks.add(current + schedule.numbers.step)
 
     def _trains_on(self, before: _Tally, turns: int) -> bool:
         return (len(self.observer.kinds) > before.kinds and turns < _MAX_NEW_TURNS) or self.awaits_step()

@@ -49,6 +49,8 @@ class Placeholder(int, Unseen):
 
     on_call: ClassVar[Callable[[Placeholder, tuple[Any, ...], dict[str, Any]], Any]]
     on_decision: ClassVar[Callable[[Any, FrameType], None]] = lambda placeholder, frame: None
+    was_walked: ClassVar[bool] = False  # it gives one item, so a length of 1 may be made up
+    on_comparison: ClassVar[Callable[[Any, FrameType], None]] = lambda placeholder, frame: None
     known_parts: ClassVar[dict[str, Any]] = {}
     _path: str
     _package: str | None
@@ -73,7 +75,7 @@ class Placeholder(int, Unseen):
         type(self).on_decision(self, sys._getframe(2))
 
     def _part(self, name: str) -> Any:
-        if self._package and name in self.known_parts:
+        if "lightning" in (self._package or "") and name in self.known_parts:
             return self.known_parts[name]
         part = placeholder_for(f"{self._path}.{name}", self._package, self._gap)
         if isinstance(part, Placeholder):
@@ -100,7 +102,9 @@ class Placeholder(int, Unseen):
     def __iter__(self) -> Iterator[Placeholder]:
         caller = sys._getframe(1)
         opcode, count = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
-        return iter([self[0] for _ in range(count if dis.opname[opcode] == "UNPACK_SEQUENCE" else 1)])
+        unpacks = dis.opname[opcode] == "UNPACK_SEQUENCE"
+        Placeholder.was_walked |= not unpacks and self._gap is not None
+        return iter([self[0] for _ in range(count if unpacks else 1)])
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, str):
@@ -123,9 +127,15 @@ class Placeholder(int, Unseen):
         return default[0] if default else self[key]
 
     def keys(self) -> list[Any]:
-        return []
+        """`model(**batch)` must still show that its data is absent."""
+        return ["*"] if self._loader else []
 
-    values = items = keys
+    def items(self) -> list[Any]:
+        return [(key, self._derived(self._path)) for key in self.keys()]
+
+    def values(self) -> list[Any]:
+        return [value for _, value in self.items()]
+
     __hash__ = int.__hash__
 
     def lower(self) -> Placeholder:
@@ -192,6 +202,20 @@ def _arithmetic(operation: Callable[[Any, Any], Any], reflected: bool) -> Callab
 for _name, _kind in itertools.product("add sub mul floordiv truediv mod pow".split(), (Placeholder, PlaceholderFloat)):
     setattr(_kind, f"__{_name}__", _arithmetic(getattr(operator, _name), False))
     setattr(_kind, f"__r{_name}__", _arithmetic(getattr(operator, _name), True))
+
+
+def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Placeholder, Any], Any]:
+    def method(self: Placeholder, other: Any) -> Any:
+        if not isinstance(other, int | float):
+            return NotImplemented
+        type(self).on_comparison(self, sys._getframe(1))
+        return compare(int(self), float(other))
+
+    return method
+
+
+for _name in ("lt", "le", "gt", "ge"):
+    setattr(Placeholder, f"__{_name}__", _comparison(getattr(operator, _name)))
 
 
 def placeholder_for(path: str, package: str | None = None, gap: Gap | None = None) -> Any:

@@ -7,7 +7,6 @@ import builtins
 import copy
 import dataclasses
 import importlib.machinery
-import itertools
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -19,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from normaudit.dryrun.instrument import RUNTIME, guarded_lines, instrument
-from normaudit.dryrun.loops import Loops
+from normaudit.dryrun.loops import ENDLESS, Loops, Turn, note_members
 from normaudit.dryrun.placeholders import Placeholder, PlaceholderFloat, UnstatedCount, placeholder_for
 from normaudit.dryrun.retry import call_with_placeholders
 from normaudit.dryrun.skips import Skips, gap_for
@@ -33,12 +32,13 @@ from normaudit.trace.unseen import Unseen, gap_in, is_placeholder
 UNSTATED_WORLD_SIZE = "01"  # reads as 1, and `converted` can tell it from a stated 1
 _MAX_FAILURES = 20_000  # recursion and comprehensions cannot be cut short as loops are
 
-# Loggers and trainers are never imported: they would write, connect or train. Placeholders play their parts.
+# Loggers, plots and GPU-only launchers are never imported. Placeholders play their parts.
 _WITHHELD = (
     "wandb mlflow comet_ml neptune clearml aim swanlab visdom tensorboard tensorboardX tensorboard_logger "
-    "torch.utils.tensorboard matplotlib seaborn gradio streamlit lightning pytorch_lightning accelerate deepspeed "
+    "torch.utils.tensorboard matplotlib seaborn gradio streamlit deepspeed "
     "submitit torchmetrics torchsummary torchinfo thop ptflops pdb ipdb"
 ).split()
+_MOCKED = ("lightning", "pytorch_lightning", "accelerate")  # where absent, their wrappers just give the model back
 
 
 class Finished(BaseException):
@@ -64,7 +64,10 @@ class Runtime:
 
     def install(self) -> None:
         setattr(builtins, RUNTIME, self)
+        self.observer.recorder.on_branch = self.skips.note_branch
         Placeholder.on_decision = self._note_decision
+        # In a model, comparing a size is nearly always a check of the arguments.
+        Placeholder.on_comparison = lambda value, frame: None if self.in_model else self._note_decision(value, frame)
         original = importlib.machinery.SourceFileLoader.get_code
 
         def get_code(loader: Any, name: str) -> Any:
@@ -80,7 +83,8 @@ class Runtime:
         self.skips.code.sources[str(path)] = source
         self._guarded[str(path)] = guarded_lines(tree)
         watched = {name for file, name in self.watched if file == path}
-        return compile(instrument(tree, watched), str(path), "exec", dont_inherit=True)
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if path.suffix == ".ipynb" else 0
+        return compile(instrument(tree, watched), str(path), "exec", flags, dont_inherit=True)
 
     @property
     def in_model(self) -> bool:
@@ -169,10 +173,10 @@ class Runtime:
             return sys.modules[package]
         if error is None and package == "torch" == path:
             return torch
-        name = path.rpartition(".")[2]
-        if name in Placeholder.known_parts:
+        name, is_mocked = path.rpartition(".")[2], package in _MOCKED and isinstance(error, ImportError)
+        if is_mocked and name in Placeholder.known_parts:
             return Placeholder.known_parts[name]
-        return Placeholder(path, path, gap=gap_for(error) if error else None)
+        return Placeholder(path, path, gap=gap_for(error) if error and not is_mocked else None)
 
     def withholds(self, module: str) -> bool:
         withheld = next((name for name in _WITHHELD if f"{module}.".startswith(f"{name}.")), None)
@@ -194,6 +198,15 @@ class Runtime:
             )
         is_unstated = isinstance(value, UnstatedCount) or (type(value) is str and value == UNSTATED_WORLD_SIZE)
         return UnstatedCount() if is_unstated and function is int else result
+
+    def among(self, value: Any, container: Any) -> Any:
+        """The right side of `value in container`."""
+        note_members(value, container)
+        return container
+
+    def counter(self, turn: Any, value: Any) -> Any:
+        """The value with which a `while` loop's counter starts a turn."""
+        return turn.counter(value) if isinstance(turn, Turn) else value
 
     def count(self, value: Any) -> Any:
         """An argument of `range`."""
@@ -228,7 +241,7 @@ class Runtime:
                 value = self.placeholder("context")
             yield value
 
-    def loop(self, items: Iterable[Any] = itertools.repeat(None)) -> Iterable[Any]:
+    def loop(self, items: Iterable[Any] = ENDLESS) -> Iterable[Any]:
         frame = sys._getframe(1)
         if self.in_model:
             return items
@@ -246,6 +259,11 @@ class Runtime:
             if not self.forgive():
                 raise
             yield self.placeholder("item")
+
+    def lose_training(self, culprit: Any) -> None:
+        """A trainer was started on, or is itself, a placeholder."""
+        if gap := gap_in(culprit):
+            self.observer.log.append(Skipped(gap, frames.user_stack(sys._getframe(1)), may_train=True))
 
     def skipped_call(self, function: Placeholder, models: list[nn.Module]) -> None:
         """A function that is missing was given models, and may have done anything to them."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import os
 import random
@@ -55,7 +56,8 @@ class Script:
         self.scope = vars(module)
         if path.suffix == ".ipynb":
             self.scope.update(get_ipython=Placeholder("ipython"), display=returning(None))
-        exec(self.runtime.compile(path), self.scope)
+        if inspect.iscoroutine(cells := eval(self.runtime.compile(path), self.scope)):  # Jupyter allows `await`
+            importlib.import_module("asyncio").run(cells)
         if self.job.as_main and not self.runtime.observer.backwards and outline.trains and not outline.is_script:
             self._call_entry_point()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import linecache
+import re
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -11,14 +12,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from normaudit.dryrun.effects import Code, Statement, parameters_in
+from normaudit.dryrun.placeholders import SIZE
 from normaudit.findings import Evidence, Gap, Location
-from normaudit.observe.events import ModelBuilt, Skipped
+from normaudit.observe.events import ModelBuilt, OptimizerStep, Skipped
 from normaudit.observe.observer import Observer
 from normaudit.trace import frames
 from normaudit.trace.origins import Init, note_init
 from normaudit.trace.unseen import gap_in
 
 _MAX_PER_LINE = 3
+_ABOUT_PLACEHOLDERS = re.compile(rf"Placeholder|(?<![\w.]){SIZE}(?!\w)")  # such an error only follows from another
 _PACKAGES = {
     "cv2": "opencv-python",
     "PIL": "pillow",
@@ -50,11 +53,16 @@ class Skips:
         self.observer = observer
         self.code = Code()
         self.in_training_loop = 0  # loops that have made a backward pass, and so update weights on purpose
+        self._latest_cause: Gap | None = None
         self._counts: dict[object, tuple[int, Gap]] = {}
 
     def note(self, frame: FrameType, gap: Gap, failed: bool = True, has_effects: bool = True) -> Gap:
         """Gives the first cause: that of a placeholder which the statement met, or else its own."""
         stack = frames.user_stack(frame)
+        if failed and not _ABOUT_PLACEHOLDERS.search(gap.cause):
+            self._latest_cause = gap if has_effects or not self._latest_cause else self._latest_cause
+        elif failed:
+            gap = self._latest_cause or replace(gap, cause="it needs a value from a library that a scan does not run")
         count, cause = self._counts.get((stack, failed), (0, gap))
         statement = self.code.statement_at(frame) if count < _MAX_PER_LINE and has_effects else None
         if statement is None:
@@ -72,7 +80,9 @@ class Skips:
         defines = isinstance(node, ast.FunctionDef | ast.ClassDef)
         # Nothing is known of a function that does not exist, so it may have done anything to the model it was given.
         undefined = _calls_undefined(node, frame) and any(isinstance(value, nn.Module) for value in values)
-        if not defines and (undefined or statement.writes(frame)):
+        if failed and statement.applies_gradients:  # which a dry run does not compute
+            self.observer.log.append(OptimizerStep(None))
+        elif not defines and (undefined or statement.writes(frame)):
             self.spoil(parameters or (self._all_parameters() if statement.initializes else []), gap)
         rebinds = isinstance(node, ast.Assign) and isinstance(
             frame.f_locals.get(ast.unparse(node.targets[0])), nn.Module
@@ -106,6 +116,15 @@ class Skips:
     def is_fresh(self, frame: FrameType) -> bool:
         """Whether a frame's line has not yet failed so often that more is not worth trying."""
         return self._counts.get((frames.user_stack(frame), True), (0,))[0] <= _MAX_PER_LINE
+
+    def note_branch(self, frame: FrameType) -> None:
+        """A branch on a model's output may go the other way once the model has learnt."""
+        statement = self.code.statement_at(frame)
+        if statement and statement.may_train and isinstance(statement.node, ast.If):
+            cause = "this branch depends on what the model has learnt"
+            gap = Gap(Evidence.STEP, cause, frames.location_of(frame), "pass its batch size as --batch-size")
+            stack = frames.user_stack(frame)
+            self.observer.log.append(Skipped(gap, stack, statement.node.end_lineno or 0, may_train=True, failed=False))
 
     def note_cut(self, frame: FrameType, gap: Gap) -> None:
         """A loop with a backward pass in it is left before reaching that."""

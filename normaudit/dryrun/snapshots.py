@@ -62,7 +62,7 @@ class Snapshots:
         self._sharing: weakref.WeakKeyDictionary[Any, list[_Weight | Tensor]] = weakref.WeakKeyDictionary()
 
     def take(self, call: ModelCall) -> Snapshot:
-        key = call.module, call.stack, call.rows, tuple(call.modes.items()), call.trainable
+        key = call.module, call.stack, call.rows, tuple(call.modes.items()), call.trainable, call.inits
         if key not in self._taken:
             holders = [model for model in self._others() if call.module in set(model.modules())]
             self._taken[key] = Snapshot(m for m in (call.module, *holders) if isinstance(m._modules, dict))

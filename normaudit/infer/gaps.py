@@ -10,7 +10,7 @@ from torch import nn
 from normaudit.findings import Evidence, Gap, Location
 from normaudit.infer.phases import Phase, Run
 from normaudit.infer.setup import Batch
-from normaudit.observe.events import Backward, LoaderMade, ModelBuilt, ModelCall, Skipped
+from normaudit.observe.events import Backward, LoaderMade, ModelBuilt, ModelCall, Skipped, TrainerMocked
 from normaudit.trace.origins import origin_of
 
 _NO_STEP = Gap(Evidence.STEP, "the script ended without one", None, "give it the flags that make it train, after --")
@@ -19,6 +19,7 @@ _NO_STEP = Gap(Evidence.STEP, "the script ended without one", None, "give it the
 def gaps_of(run: Run, model: nn.Module, phase: Phase, batch: Batch, script_trains: bool) -> list[Gap]:
     """`script_trains`: its code holds a backward pass, whether or not that was reached."""
     gaps = [*_in_structure(run, model, phase), *_in_modes(run, model, phase)]
+    gaps += [event.gap for event in run.events(TrainerMocked)[:1]]
     optimized = run.optimizer_of(model) is not None
     if lost := lost_training(run, (script_trains or optimized) and not phase.updates, optimized):
         gaps.append(lost)
@@ -60,7 +61,9 @@ def _cause(run: Run, place: Location | None) -> Gap:
     failures = (event.gap for event in run.events(Skipped) if event.failed and event.last_line)
     if place is None:
         return next(failures, _NO_STEP)
-    return next(failures, Gap(Evidence.BATCH, "the data is absent", place, "put the data where the script reads it"))
+    return next(
+        failures, Gap(Evidence.BATCH, "it comes from a library that a scan does not run", place, "set it in the script")
+    )
 
 
 def _lies_in(stack: tuple[Location, ...], skipped: Skipped) -> bool:

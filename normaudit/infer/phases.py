@@ -164,8 +164,9 @@ class Run:
         for update in whole or updates:
             call, optimizer = update.call, update.step and update.step.optimizer
             modes = tuple(call.modes[part] for part in model.modules() if part in call.modes) if whole else ()
-            trainable = call.trainable if whole else None
-            phase = phases[sizes[update], modes, trainable, optimizer and optimizer.location]
+            weights = (call.trainable, call.inits) if whole else None
+            asked = update.batch and update.batch.loader.batch_size if sizes[update] is None else None
+            phase = phases[sizes[update], asked, modes, weights, optimizer and optimizer.location]
             phase.optimizer = phase.optimizer or optimizer or self.optimizer_of(model)
             if call.rows == sizes[update] or not phase.updates:
                 phase.updates.append(update)

@@ -38,8 +38,8 @@ def setup_of(run: Run, model: nn.Module, phase: Phase, batch: Batch, training: T
         rows = replace(rows, value=rows.value and -(-rows.value // devices.value))
     elif size.value and parallel.value and not devices.value:
         size = replace(size, note="with one device; --devices gives their number")
-    losses = (update.backward.losses.get(update.call) for update in phase.updates)
-    unseen = not first or first.backward.gap
+    losses = [update.backward.losses.get(update.call) or update.call.loss for update in phase.updates]
+    losses += [Fact("hand-written", u.backward.location) for u in phase.updates[:1] if not u.backward.gap]
     optimizer = phase.optimizer or run.optimizer_of(model)
     return Setup(
         batch_size=size,
@@ -49,7 +49,7 @@ def setup_of(run: Run, model: nn.Module, phase: Phase, batch: Batch, training: T
         parallel=parallel,
         drop_last=Fact(loader.drop_last, loader.location) if loader and loader.drop_last is not None else Fact(),
         dataset_size=Fact(loader.size, loader.location) if loader and loader.size and not parallel.value else Fact(),
-        loss=next(filter(None, losses), Fact(note="not seen" if unseen else None)),
+        loss=next(filter(None, losses), Fact(note="not seen")),
         contrastive=Fact(True, training.negatives.location) if training.negatives else Fact(),
         optimizer=Fact(optimizer.name, optimizer.location) if optimizer else Fact(),
     )
@@ -121,7 +121,11 @@ def guessed_batch(run: Run, constants: Constants) -> Batch:
 
 def _from_name(constants: Constants, least: int = 1) -> Batch:
     note = "from its name; no training step was seen to use it"
-    named = (Fact(constant.value, constant.location, note) for constant in constants() if constant.value >= least)
+    named = (
+        Fact(constant.value, constant.location, note)
+        for constant in constants()
+        if constant.value >= least and constant.is_setting
+    )
     return Batch(next(named, Fact()), is_guess=True)
 
 
@@ -144,7 +148,10 @@ def training_of(run: Run, model: nn.Module, phase: Phase) -> Training:
     shapes = [parameter.shape for parameter in model.parameters()]
     twins = {call.module for call in backward.feeding if [p.shape for p in call.module.parameters()] == shapes}
     passes = len(step) + sum(call.module in twins - {model} for call in backward.feeding)
-    return Training(uses, negatives, max(passes, 1), fed_back, True, _acts_alone(run, model), phase.single_remainder)
+    squashes = tuple(dict.fromkeys(pair for update in phase.updates for pair in update.backward.squashes))
+    return Training(
+        uses, negatives, max(passes, 1), fed_back, True, _acts_alone(run, model), phase.single_remainder, squashes
+    )
 
 
 def _acts_alone(run: Run, model: nn.Module) -> Location | None:

@@ -8,7 +8,7 @@ import itertools
 import linecache
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -63,8 +63,15 @@ Guess = tuple[Slot, ...]
 
 class Search:
     def __init__(
-        self, model: nn.Module, method: str = "__call__", known: Mapping[str, Any] | None = None, run: Run | None = None
+        self,
+        model: nn.Module,
+        method: str = "__call__",
+        known: Mapping[str, Any] | None = None,
+        run: Run | None = None,
+        also: Collection[str] = (),
     ) -> None:
+        """`also` names optional arguments to give values to."""
+        self.also = also
         self.model, self.method = model, method
         self._run = run or partial(record, model)
         self.parameters = parameters_of(model, method)
@@ -124,6 +131,7 @@ class Search:
             wanted = [p for p in open_ if p.name == main or p.default is p.empty]
             if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
                 wanted += [p for p in open_ if p.name == "decoder_input_ids"]
+        wanted += [p for p in open_ if p.name in self.also and p not in wanted]
         slots = [self._slot(p.name, str(p.annotation), first=p is wanted[0]) for p in wanted]
         tables = [layer for layer in self.layers if isinstance(layer, nn.Embedding)]
         return tuple(

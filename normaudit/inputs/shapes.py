@@ -40,6 +40,8 @@ def mismatch(trace: Trace) -> tuple[int, int]:
     if failed and failed.sources and (shape := failed.source.shape) and all(shape):
         if failed.weight and failed.kind in (Kind.LINEAR, Kind.PRODUCT):
             return shape[-1], failed.weight.shape[-1 if failed.kind is Kind.LINEAR else 0] or 1
+        if failed.name == "split" and isinstance(widths := failed.arg("sizes"), tuple):
+            return shape[failed.arg("dim", 0)], sum(widths)
         if failed.kind is Kind.RESHAPE:
             sizes = failed.args[1] if len(failed.args) == 2 and isinstance(failed.args[1], tuple) else failed.args[1:]
             wanted = math.prod(size for size in sizes[1:] if isinstance(size, int) and size > 0)

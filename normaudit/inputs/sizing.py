@@ -67,7 +67,8 @@ def collapses(trace: Trace) -> bool:
 
 def keeps_resolution(model: nn.Module) -> bool:
     """A net that never shrinks its maps shows as much on a small image, at a tenth of the cost."""
-    strides = [m.stride for m in model.modules() if hasattr(m, "stride") and not getattr(m, "transposed", False)]
+    layers = (m for m in model.modules() if not getattr(m, "transposed", False))
+    strides = [m.stride for m in layers if isinstance(getattr(m, "stride", None), int | tuple)]
     return len(strides) > 8 and all(stride in (1, (1, 1)) for stride in strides)
 
 

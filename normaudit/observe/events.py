@@ -12,6 +12,7 @@ from normaudit.findings import AuditError, Fact, Gap, Location
 from normaudit.trace.example import Example
 from normaudit.trace.graph import Op
 from normaudit.trace.objective import Negatives, Use
+from normaudit.trace.origins import Init
 
 Stack = tuple[Location, ...]  # the user's lines that led to an event, outermost first
 
@@ -52,6 +53,7 @@ class ModelCall:
     grad_enabled: bool = True
     modes: Mapping[nn.Module, bool] = field(default_factory=dict)  # of the module and of each of its parts
     trainable: frozenset[int] = frozenset()  # parameters, by id
+    inits: tuple[Init | None, ...] = ()  # what last wrote each of them
     loader: LoaderMade | None = None  # of an input that is a placeholder
     absent: Gap | None = None  # why it is one
     inputs: list[Op] = field(default_factory=list)
@@ -59,7 +61,8 @@ class ModelCall:
     uses: dict[int, list[Use]] = field(default_factory=dict)
     example: Example | None = None
     inner: dict[nn.Module, Example] = field(default_factory=dict)  # what its wanted parts were called with
-    negatives: Negatives | None = None  # of a loss inside it
+    loss: Fact | None = None  # that it computes itself
+    negatives: Negatives | None = None  # of that
     error: AuditError | None = None
     gaps: tuple[Gap, ...] = ()
     state: Any = None  # the models' weights and modes at the time
@@ -77,6 +80,8 @@ class Backward:
     losses: Mapping[ModelCall, Fact] = field(default_factory=dict)
     negatives: Negatives | None = None
     gap: Gap | None = None  # why the loss was not seen whole, in which case `reached` is presumed
+    location: Location | None = None  # where the loss was computed
+    squashes: tuple[tuple[Use, Use], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,6 +139,11 @@ class Skipped:
     failed: bool = True
 
 
+@dataclass(frozen=True)
+class TrainerMocked:
+    gap: Gap
+
+
 Event = (
     ModelBuilt
     | LoaderMade
@@ -147,4 +157,5 @@ Event = (
     | ProcessGroupStarted
     | DevicesStated
     | Skipped
+    | TrainerMocked
 )

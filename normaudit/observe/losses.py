@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,9 +15,9 @@ from normaudit.findings import Fact, Gap
 from normaudit.observe.events import Backward, ModelCall, Stack
 from normaudit.trace.graph import Axis, Op, Trace
 from normaudit.trace.objective import Use, find_negatives
-from normaudit.trace.queries import consumers, descends, upstream
+from normaudit.trace.queries import computed_by, consumers, descends, upstream
 from normaudit.trace.recorder import Recorder
-from normaudit.trace.table import Kind, Spec
+from normaudit.trace.table import Kind, Spec, Trait
 from normaudit.trace.unseen import gap_in
 
 _MODEL = Spec("model", Kind.MODEL)
@@ -30,6 +32,7 @@ class StepRecorder(Recorder):
         super().__init__(None, batch=0)
         self.paused = True  # until a model has been called
         self.recover: Callable[[list[Tensor]], Tensor] | None = None
+        self.on_branch: Callable[[FrameType], None] | None = None  # told of each test of a model's output
         self._calls: dict[Op, ModelCall] = {}
 
     @contextmanager
@@ -45,6 +48,8 @@ class StepRecorder(Recorder):
     ) -> Any:
         if self.paused or len(self.trace.ops) > _MAX_OPS:
             return func(*args, **(kwargs or {}))
+        if func is Tensor.__bool__ and self.on_branch and self.op_of(args[0]).from_input:
+            self.on_branch(sys._getframe(1))
         count, self.trace.failed_op = len(self.trace.ops), None
         try:
             return super().__torch_function__(func, types, args, kwargs)
@@ -94,8 +99,9 @@ class StepRecorder(Recorder):
             for call in calls
             if any(descends(op, output) for output in call.outputs)
         }
+        place = next((end.location for end in ends if end.location), stack[-1] if stack else None)
         feeding = tuple(call for call in dict.fromkeys(calls) if call not in reached)
-        return Backward(tuple(reached), feeding, stack, named, find_negatives(step), gap)
+        return Backward(tuple(reached), feeding, stack, named, find_negatives(step), gap, place, _squashes(step))
 
 
 def _reached(losses: Iterable[Tensor]) -> Iterator[ModelCall]:
@@ -114,6 +120,12 @@ def _reached(losses: Iterable[Tensor]) -> Iterator[ModelCall]:
 def _unseen_term(op: Op) -> Gap | None:
     """A placeholder that is added to a single number stands for a term of the loss. Elsewhere it stands for data."""
     return gap_in(op.args) if op.kind is Kind.ADD and op.numel == 1 and op.dtype != torch.bool else None
+
+
+def _squashes(step: Trace) -> tuple[tuple[Use, Use], ...]:
+    losses = (op for op in step.of(Kind.LOSS) if op.inputs[0].from_input)
+    pairs = ((computed_by(loss.inputs[0]), loss) for loss in losses)
+    return tuple((Use(op.spec, op.location), Use(loss.spec, loss.location)) for op, loss in pairs if op.has(Trait.GATE))
 
 
 def _uses(call: ModelCall) -> dict[int, list[Use]]:

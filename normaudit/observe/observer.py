@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ from normaudit.observe.losses import StepRecorder
 from normaudit.trace import frames
 from normaudit.trace.example import Call, Example, outputs_in, tensors_in
 from normaudit.trace.graph import Op
+from normaudit.trace.origins import init_of
 from normaudit.trace.patching import Patches
 from normaudit.trace.recorder import unwrap
 from normaudit.trace.unseen import gap_in, holds_placeholder, is_placeholder, placeholders_in
@@ -76,13 +77,15 @@ class Observer:
         self.recorder.paused = False
         with self.recorder.pause():
             tensors = tensors_in(call)
+            trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
             event = ModelCall(
                 module,
                 frames.user_stack(sys._getframe(1)),
                 Example((call,)).batch if tensors and tensors[0].ndim else None,
                 torch.is_grad_enabled(),
                 {part: part.training for part in module.modules()},
-                frozenset(id(parameter) for parameter in module.parameters() if parameter.requires_grad),
+                frozenset(map(id, trainable)),
+                tuple(map(init_of, trainable)) if torch.is_grad_enabled() else (),
                 next((p._loader for p in placeholders_in([call.args, call.kwargs]) if p._loader), None),
                 gap_in([call.args, call.kwargs]),
                 [self.recorder.op_of(tensor) for tensor in tensors],
@@ -97,7 +100,17 @@ class Observer:
             self.recorder.batch = event.rows or 0
             for item, output in enumerate(outputs_in(result)):
                 self.recorder.note_output(event, output, ops[item] if ops else None, item)
-            self.kinds.add((module, event.stack, event.rows, tuple(event.modes.values()), event.trainable))
+            self.kinds.add(
+                (
+                    module,
+                    event.stack,
+                    event.rows,
+                    tuple(event.modes.values()),
+                    event.trainable,
+                    event.inits,
+                    event.loader and event.loader.batch_size,
+                )
+            )
         return result
 
     def note_backward(self, losses: Any = (), gap: Gap | None = None) -> None:
@@ -132,6 +145,18 @@ class Observer:
 
             return zero_grad
 
+        def noting_grad(real: Callable[..., Any]) -> Callable[..., Any]:
+            def grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+                inputs = inputs if isinstance(inputs, Tensor | Mapping) else tuple(inputs)
+                # Under a torch function mode this function is entered again, from the mode.
+                outermost = not self.depth and frames.is_users(sys._getframe(1).f_code.co_filename)
+                if outermost and any(isinstance(one, nn.Parameter) for one in tensors_in(inputs)):
+                    self.note_backward(outputs)
+                return real(outputs, inputs, *args, **kwargs)
+
+            return grad
+
+        patches.wrap(torch.autograd, "grad", noting_grad)
         for owner in (Tensor, torch.autograd):
             patches.wrap(owner, "backward", noting_backward)
         for kind in (nn.Module, torch.optim.Optimizer):

@@ -150,12 +150,17 @@ def _with_exact_counts(model: nn.Module, example: Example, stats: dict[Op, Stats
 def class_scores(trace: Trace, subject: Subject) -> Tensor | None:
     """The output that goes to the loss, or else the first, as (rows, classes) logits, if it may be that."""
     setup = subject.setup
-    if not trace.outputs or setup.loss.value not in (None, "cross_entropy", "nll_loss"):
+    if not trace.outputs or setup.loss.value not in (None, "hand-written", "cross_entropy", "nll_loss"):
         return None
     judged = (index for index, uses in subject.training.uses.items() if any(use.spec.kind is Kind.LOSS for use in uses))
     index = min(next(judged, 0), len(trace.outputs) - 1)
     op, scores = trace.outputs[index], outputs_in(trace.result)[index]
-    if not scores.is_floating_point() or scores.ndim < 2 or op.units < 2 or (scores.ndim > 3 and not setup.loss.value):
+    if (
+        not scores.is_floating_point()
+        or scores.ndim < 2
+        or op.units < 2
+        or (scores.ndim > 3 and setup.loss.value in (None, "hand-written"))
+    ):
         return None
     scores = scores.movedim(op.channel_dim, -1).flatten(0, -2).float()
     op = computed_by(op)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ class Constant:
     name: str
     value: Any
     location: Location
+    is_setting: bool = True  # and not a helper's own variable or default
 
 
 def snake_case(name: str) -> str:
@@ -69,26 +70,30 @@ def constants_near(project: Project, file: Path, configs: Iterable[Path]) -> lis
     return constants_in(project, [*configs, *sorted(scripts, key=lambda path: nearness(path, file), reverse=True)[:4]])
 
 
-def batch_constants(project: Project, opened: Iterable[Path], executed: Iterable[Path]) -> list[Constant]:
+def batch_constants(
+    project: Project, opened: Iterable[Path], executed: Iterable[Path], script: Path | None
+) -> list[Constant]:
     """The values in the files of one run that may be a training batch size, the most specific names first."""
     configs = [p for p in opened if p.suffix in _SETTINGS_SUFFIXES and p.is_relative_to(project.root) and p.is_file()]
     sources = (path for path in dict.fromkeys(executed) if _MAY_NAME_BATCH.search(project.outline(path).text))
     constants = constants_in(project, [*configs, *sources])
     named = [c for c in constants if type(c.value) is int and c.value > 0 and is_batch_name(c.name)]
+    named = [replace(c, is_setting=c.is_setting or c.location.file == str(script)) for c in named]
     return sorted(named, key=lambda constant: not _PER_DEVICE.search(constant.name))
 
 
-def _in_code(node: ast.AST, outline: Outline) -> Iterator[Constant]:
+def _in_code(node: ast.AST, outline: Outline, in_function: bool = False) -> Iterator[Constant]:
     for name, value in _bindings(node):
         if isinstance(value, ast.Constant) and value.value is not None:
             yield Constant(
                 snake_case(name),
                 value.value,
                 Location(str(outline.path), getattr(node, "lineno", 1) if _is_flag(node) else value.lineno),
+                not in_function or _is_flag(node),
             )
     for child in ast.iter_child_nodes(node):
         if not _is_decoy(child, outline):
-            yield from _in_code(child, outline)
+            yield from _in_code(child, outline, in_function or isinstance(node, Function))
 
 
 def _is_decoy(node: ast.AST, outline: Outline) -> bool:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import ast
 import json
 import os
-import re
-import textwrap
+import subprocess
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
 from normaudit.findings import AuditError, Location
+from normaudit.project import notebooks
 
 MAX_SOURCE_BYTES = 5_000_000
 MAX_NOTEBOOK_BYTES = 200_000_000
@@ -21,10 +22,6 @@ SOURCE_SUFFIXES = (".py", ".ipynb")
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 _ROOT_MARKERS = (".git", "pyproject.toml", "setup.py", "setup.cfg", "normaudit.toml")
 _KEPT = (*SOURCE_SUFFIXES, *CONFIG_SUFFIXES, ".sh", ".md")
-_SHELL_LINE = re.compile(
-    r"(?m)^([ \t]*)((?:\w+ *= *)?(?:[!?](?!=)|%+[a-z]).*|[\w.]+\?+"
-    r"|(?:pip3?|conda|cd|ls|pwd|cat|mkdir|rm|cp|mv)(?: +[^\s=(].*)?)$"  # IPython takes these without their %
-)
 _NEVER_SOURCE = {"__pycache__", "node_modules", "site-packages"}
 
 
@@ -51,7 +48,27 @@ def list_files(root: Path) -> list[Path]:
         found.append(path)
         if len(found) > MAX_FILES:
             raise AuditError(f"{root} is past the limit of {MAX_FILES:,} source and configuration files")
-    return sorted(found)
+    return sorted({*found, *_tracked(root)})
+
+
+def _tracked(root: Path) -> Iterator[Path]:
+    """Git ignores no file that it tracks, whatever the patterns say."""
+    if (root / ".git").exists():
+        command = [
+            "git",
+            "-c",
+            "core.fsmonitor=",
+            "-c",
+            f"safe.directory={root}",
+            "ls-files",
+            "-zci",
+            "--exclude-standard",
+        ]
+        with suppress(OSError):
+            for name in os.fsdecode(subprocess.run(command, cwd=root, capture_output=True).stdout).split("\0"):
+                hidden = any(part.startswith(".") or part in _NEVER_SOURCE for part in name.split("/"))
+                if name.endswith(_KEPT) and not hidden and (root / name).is_file():
+                    yield root / name
 
 
 def _walk(folder: Path, ignores: list[tuple[Path, Any]], recurse: bool = True) -> Iterator[Path]:
@@ -65,7 +82,13 @@ def _walk(folder: Path, ignores: list[tuple[Path, Any]], recurse: bool = True) -
         from pathspec import GitIgnoreSpec
 
         lines = (folder / ".gitignore").read_text("utf-8-sig", "surrogateescape").splitlines()
-        ignores = [(folder, GitIgnoreSpec.from_lines(line for line in lines if not line.endswith("\\"))), *ignores]
+        ignores = [
+            (
+                folder,
+                GitIgnoreSpec.from_lines(line for line in lines if not line.endswith("\\") and line.strip() != "!"),
+            ),
+            *ignores,
+        ]
     for name, entry in entries.items():
         is_folder = entry.is_dir(follow_symlinks=False)
         wanted = recurse and name not in _NEVER_SOURCE if is_folder else name.endswith(_KEPT) and entry.is_file()
@@ -86,7 +109,7 @@ def read_source(path: Path) -> str:
         if path.stat().st_size > limit:
             raise AuditError(f"the file is past the limit of {limit // 1_000_000} MB", start)
         data = path.read_bytes()
-        return _notebook_code(json.loads(data)) if path.suffix == ".ipynb" else decode_source(data)
+        return notebooks.code_of(json.loads(data)) if path.suffix == ".ipynb" else decode_source(data)
     except (OSError, SyntaxError, ValueError, LookupError, TypeError) as error:
         raise AuditError(f"cannot read the file: {error}", start) from None
 
@@ -97,21 +120,3 @@ def parse(path: Path, text: str | bytes) -> ast.Module:
     except (SyntaxError, ValueError) as error:
         line = getattr(error, "lineno", None) or 1
         raise AuditError(f"SyntaxError: {getattr(error, 'msg', error)}", Location(str(path), line)) from None
-
-
-def _notebook_code(notebook: dict[str, Any]) -> str:
-    cells = ("".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code")
-    return "".join(_without_magics(textwrap.dedent(cell).rstrip("\n")) + "\n" for cell in cells if cell.strip())
-
-
-def _without_magics(cell: str) -> str:
-    """Keeps the number of lines, and leaves a cell alone if it is already Python."""
-    if re.match(r"\s*%%(?!time|capture|prun)", cell):
-        return re.sub(r"(?m)^", "# ", cell)
-    try:
-        ast.parse(cell)
-    except SyntaxError:
-        cell = re.sub(r"(?m)^(\s*)%time(?:it)?[ \t]+(?=\w)", r"\1", cell)
-        cell = re.sub(r"(?m)^[ \t]*[%!].*(\\\n.*)+", lambda m: m[0].replace("\n", "\n#"), cell)
-        return _SHELL_LINE.sub(r"\1pass  # \2", cell)
-    return cell

@@ -10,6 +10,7 @@ from pathlib import Path
 from normaudit.findings import Fact, Gap, Location
 from normaudit.options import Options
 from normaudit.project.candidates import Candidate
+from normaudit.project.files import CONFIG_SUFFIXES
 from normaudit.project.index import Project, nearness
 
 
@@ -21,6 +22,7 @@ class Steering:
     alternatives: Mapping[str, str] = field(default_factory=dict)
     configs: tuple[Path, ...] = ()  # those that name the model
     any_config: Path | None = None
+    all_configs: tuple[Path, ...] = ()
     commands: tuple[tuple[str, ...], ...] = ()  # that launch the script, the nearest first
     documented_at: Location | None = None
 
@@ -62,12 +64,8 @@ def plan_job(
     if script is None:
         return Job(project.root, None, wanted, options, Path.cwd(), devices=devices)
     commands = project.launch_commands(script)
-    counts = {
-        int(m[1]): Location(str(path), line)
-        for path, line, words in commands[::-1]
-        if (m := _PROCESSES.search(" ".join(words)))
-    }
-    if not devices.value and len(counts) == 1 and all(_PROCESSES.search(" ".join(words)) for _, _, words in commands):
+    counts = {_processes(words): Location(str(path), line) for path, line, words in commands[::-1]}
+    if not devices.value and len(counts) == 1 and None not in counts:
         devices = Fact(*next(iter(counts.items())))
     names = tuple(candidate.name for candidate in wanted if candidate.name)[:1] if steer else ()
     configs = sorted(
@@ -88,14 +86,25 @@ def plan_job(
     alternatives = project.alternatives(wanted[0].file, names[0]) if names else {}
     place = Location(str(commands[0][0]), commands[0][1]) if commands else None
     steering = Steering(
-        names, alternatives, tuple(configs), any_config, tuple(tuple(words) for _, _, words in commands), place
+        names,
+        alternatives,
+        tuple(configs),
+        any_config,
+        tuple(p for p in project.files if p.suffix in CONFIG_SUFFIXES),
+        tuple(tuple(words) for _, _, words in commands),
+        place,
     )
     return Job(
         project.root, script, wanted, options, _working_folder(project, script), devices=devices, steering=steering
     )
 
 
-_PROCESSES = re.compile(r"--(?:nproc[_-]per[_-]node|num_processes)[ =](\d+)")
+def _processes(command: list[str]) -> int | None:
+    """In all, as the launcher is told."""
+    text = " ".join(command)
+    each = re.search(r"--(?:nproc[_-]per[_-]node|num_processes|num_gpus)[ =](\d+)", text)
+    nodes = re.search(r"--nnodes[ =](\d+)", text)
+    return int(each[1]) * int(nodes[1] if nodes else 1) if each else None
 
 
 def _working_folder(project: Project, script: Path) -> Path:

@@ -7,12 +7,14 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from normaudit import __version__, catalogue
 from normaudit.findings import Finding, Gap, Location, ModelReport, Report, Setup, relative_path
+from normaudit.project.notebooks import stored_lines
 from normaudit.report.text import plain, summary
 
 SCHEMA = 1
@@ -125,7 +127,13 @@ def _entries(report: Report, root: Path) -> Iterator[tuple[Finding, str, str]]:
 
 
 def _in_repository(location: Location | None, root: Path) -> tuple[str, int]:
-    return (relative_path(location.file, root), location.line) if location else (".", 1)
+    if location is None:
+        return ".", 1
+    line = location.line
+    if location.file.endswith(".ipynb"):  # CI shows the file as it is stored
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            line = stored_lines(location.file)[line - 1]
+    return relative_path(location.file, root), line
 
 
 def to_sarif(report: Report, root: Path) -> str:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 
+from torch import nn
+
 from normaudit.probe.examination import Examination
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import is_synchronised, live_batch_norms
@@ -19,9 +21,15 @@ def samples_seen(op: Op, examination: Examination) -> int | None:
     if share is None and not examination.example.unbatched and not examination.obstacle and len(op.source.shape) == 2:
         return None  # rows picked from the batch, such as packed steps or regions
     samples = math.ceil(setup.samples_per_pass * (share or 1))
-    if is_synchronised(op.module):
+    if pools_devices(op, examination):
         return samples * setup.devices.value if setup.devices.value else None
     return samples
+
+
+def pools_devices(op: Op, examination: Examination) -> bool:
+    """torch's own SyncBatchNorm needs a process group, so it does nothing under DataParallel."""
+    idle = isinstance(op.module, nn.SyncBatchNorm) and examination.setup.parallel.value == "DataParallel"
+    return is_synchronised(op.module) and not idle
 
 
 def positions(op: Op) -> int:

@@ -4,9 +4,10 @@ from typing import Any
 from normaudit.findings import Evidence
 from normaudit.probe.examination import Examination
 from normaudit.remedies import ReplaceNorm
+from normaudit.rules.batch_statistics import pools_devices
 from normaudit.rules.rule import Hit, Rule, has_batch_norm, lines_of
 from normaudit.trace.graph import Op
-from normaudit.trace.norms import is_synchronised, live_batch_norms
+from normaudit.trace.norms import live_batch_norms
 from normaudit.trace.objective import Negatives
 from normaudit.trace.queries import descends, upstream
 
@@ -31,7 +32,7 @@ def check(examination: Examination) -> Iterator[Hit]:
         unstated = not negatives and not setup.devices.value
         if not (setup.several_devices or unstated) or (negatives and negatives.shuffled):
             return
-        norms = [op for op in norms if not is_synchronised(op.module)]
+        norms = [op for op in norms if not pools_devices(op, examination)]
         cause = (
             f"each of {setup.devices.value or 'several'} devices normalizes its own "
             "samples, and positives share a device"
@@ -57,8 +58,8 @@ def check(examination: Examination) -> Iterator[Hit]:
 def _depends_on_loss(examination: Examination) -> bool:
     """On one device only a queue leaks, and the model would hold that."""
     setup = examination.setup
-    local = [op for op in live_batch_norms(examination.trace) if not is_synchronised(op.module)]
-    known = examination.negatives or setup.contrastive.value or setup.loss.value
+    local = [op for op in live_batch_norms(examination.trace) if not pools_devices(op, examination)]
+    known = examination.negatives or setup.contrastive.value or setup.loss.value not in (None, "hand-written")
     return bool(local) and setup.several_devices and not known
 
 

@@ -3,9 +3,9 @@ from collections.abc import Iterator
 from normaudit.findings import Evidence, Severity
 from normaudit.probe.examination import Examination
 from normaudit.remedies import DropLastBatch, ReplaceNorm
-from normaudit.rules.batch_statistics import positions, samples_seen
+from normaudit.rules.batch_statistics import pools_devices, positions, samples_seen
 from normaudit.rules.rule import Hit, Rule, lines_of
-from normaudit.trace.norms import is_synchronised, live_batch_norms
+from normaudit.trace.norms import live_batch_norms
 
 _CRASH = "and torch raises 'Expected more than 1 value per channel'"
 
@@ -25,7 +25,7 @@ def check(examination: Examination) -> Iterator[Hit]:
             samples is None
             or positions(op) > 1
             or samples > batch
-            or (is_synchronised(op.module) and setup.several_devices)
+            or (pools_devices(op, examination) and setup.several_devices)
         ):
             continue
         place, related = examination.place(op), lines_of(setup.batch_size, setup.drop_last)

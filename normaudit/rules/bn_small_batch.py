@@ -3,9 +3,9 @@ from collections.abc import Iterator
 from normaudit.findings import Evidence
 from normaudit.probe.examination import Examination
 from normaudit.remedies import ReplaceNorm
-from normaudit.rules.batch_statistics import samples_seen
+from normaudit.rules.batch_statistics import pools_devices, samples_seen
 from normaudit.rules.rule import Hit, Rule, has_batch_norm, has_batch_statistics, lines_of, plural
-from normaudit.trace.norms import batch_statistics, has_learnt_statistics, is_synchronised
+from normaudit.trace.norms import batch_statistics, has_learnt_statistics
 from normaudit.trace.origins import loaded_at
 
 
@@ -16,7 +16,7 @@ def check(examination: Examination) -> Iterator[Hit]:
         samples = samples_seen(op, examination)
         if samples is None or samples > limits.small_batch:
             continue
-        synchronised = is_synchronised(op.module)
+        synchronised = pools_devices(op, examination)
         advice = "use GroupNorm, which does not depend on the batch"
         if examination.may_be_fresh(op.module) and not examination.is_trained(op):
             advice = "freeze the layers that the checkpoint covers, and use GroupNorm or SyncBatchNorm for the rest"

@@ -132,7 +132,8 @@ def combined(reports: list[ModelReport]) -> ModelReport:
     if len(reports) == 1:
         return first
     findings: dict[object, Finding] = {}
-    for finding in (finding for report in reports for finding in report.findings):
+    smallest_first = sorted(reports, key=lambda report: report.setup.samples_per_pass or 0)
+    for finding in (finding for report in smallest_first for finding in report.findings):
         earlier = findings.setdefault((finding.rule, finding.location), finding)
         findings[finding.rule, finding.location] = earlier if earlier.reaches(finding.severity) else finding
     if not all(any(finding.rule == STALE_SETTING for finding in report.findings) for report in reports):

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from normaudit.adapters import trainers, training
+from normaudit.adapters import accelerate, hub_models, hub_trainer, hydra, lightning, training, vision
 from normaudit.adapters.cluster import Cluster
-from normaudit.adapters.libraries import Libraries
+from normaudit.adapters.context import Context
 from normaudit.adapters.processes import follow_children
 from normaudit.dryrun import watchdog
 from normaudit.dryrun.absent import call_placeholder
@@ -76,8 +76,8 @@ class DryRun:
         for part in (cluster, self.flags, scheduler, self.tensors):
             part.install(lasting)
         follow_children(scheduler, cluster)
-        trainers.install(runtime, cluster, self.flags)
-        Libraries(runtime, self.checkpoints, self.flags).install()
+        for adapter in (accelerate, hub_models, hub_trainer, hydra, lightning, vision):
+            adapter.install(Context(runtime, cluster, self.flags, self.checkpoints, lasting))
         with Patches() as patches, suppress(Finished):
             training.install_for_script(patches, runtime)
             Loaders(runtime).install(patches)

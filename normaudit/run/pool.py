@@ -24,7 +24,7 @@ from normaudit.project.job import Job
 from normaudit.run.messages import Busy, Called, Crashed, Done, Message, Progress, Settled
 
 _POLL_SECONDS = 0.25
-_HEAVY_LIBRARIES = ("torchvision", "timm", "transformers")
+_HEAVY_LIBRARIES = ("torchvision", "timm", "transformers", "lightning", "pytorch_lightning")
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,9 @@ class Subjects:
         self.pending = [candidate for candidate in self.job.wanted if candidate.name]
         self.delivered: list[nn.Module] = []
         self._constants = functools.cache(
-            lambda: batch_constants(dry_run.project, map(Path, list(files_read)), dry_run.runtime.executed)
+            lambda: batch_constants(
+                dry_run.project, map(Path, list(files_read)), dry_run.runtime.executed, self.job.script
+            )
         )
 
     @functools.cached_property

@@ -61,8 +61,11 @@ def work(job: Job, project: Project | None, task: Task, pipe: Connection, scratc
     gc.enable()
     warnings.simplefilter("ignore")
     torch.set_num_threads(threads)
+    project = project or Project(job.root)
+    assert project.files is not None  # listed now, since that asks git
+    frames.set_project(job.root)
     tracker = guard.install(scratch)
-    dry_run = DryRun(job, project or Project(job.root), pipe.send)
+    dry_run = DryRun(job, project, pipe.send)
     try:
         dry_run.run()
         if os.environ.get("NORMAUDIT_DEBUG"):

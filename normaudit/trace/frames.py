@@ -18,14 +18,14 @@ from normaudit.findings import AuditError, Location
 from normaudit.project.outline import Outline
 
 _PLUMBING = tuple(str(Path(folder)) + os.sep for folder in (Path(torch.__file__).parent, Path(__file__).parent.parent))
-_LIBRARIES = tuple(
+_libraries = [
     str(Path(folder)) + os.sep
     for folder in {
         *site.getsitepackages(),
         site.getusersitepackages(),
         *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     }
-)
+]
 
 
 @cache
@@ -36,8 +36,24 @@ def is_plumbing(file: str) -> bool:
 
 @cache
 def is_users(file: str) -> bool:
-    installed = file.startswith(_LIBRARIES) or any(part.endswith("-packages") for part in Path(file).parts)
+    installed = file.startswith(tuple(_libraries)) or any(part.endswith("-packages") for part in Path(file).parts)
     return not installed and not is_plumbing(file)
+
+
+def set_project(root: Path) -> None:
+    """Code that is on the import path and outside the project is a library's, however it was installed."""
+    folders = (Path(folder).resolve() for folder in sys.path)
+    _libraries.extend(f"{f}{os.sep}" for f in folders if not (f.is_relative_to(root) or root.is_relative_to(f)))
+    _libraries.extend(
+        f"{f.parent}{os.sep}" for p in sys.path if Path(p).resolve() != root for f in _installed_in(p, root)
+    )
+    is_users.cache_clear()
+
+
+def _installed_in(folder: str, root: Path) -> list[Path]:
+    """What `pip install --target` leaves, for a folder inside the project."""
+    path = Path(folder).resolve()
+    return list(path.glob("*.dist-info"))[:1] if path.is_relative_to(root) else []
 
 
 _outermost: list[FrameType] = []

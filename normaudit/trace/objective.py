@@ -39,6 +39,7 @@ class Training:
     observed: bool = False
     single_at: Location | None = None  # a call on one sample in train mode, as when an agent acts
     single_remainder: bool = False  # a last batch of one sample reaches the model
+    squashes: tuple[tuple[Use, Use], ...] = ()  # each softmax or sigmoid of the step's own, with the loss that takes it
 
 
 def find_negatives(trace: Trace, outputs_are_logits: bool = False) -> Negatives | None:

@@ -87,11 +87,12 @@ _define(
     Trait.FIRST_ONLY,
 )
 _define(
-    "permute transpose t T mT swapaxes swapdims movedim moveaxis getitem narrow select chunk split tensor_split "
+    "permute transpose t T mT swapaxes swapdims movedim moveaxis getitem narrow select chunk tensor_split "
     "unbind expand broadcast_to repeat tile repeat_interleave index_select gather roll flip unfold pixel_shuffle "
     "pixel_unshuffle channel_shuffle",
     Kind.MOVE,
 )
+_define("split", Kind.MOVE, "input sizes dim")
 _define("expand_as", Kind.MOVE, "input", Trait.FIRST_ONLY)
 _define("pad", Kind.MOVE, "input pad")
 _define("_pack_padded_sequence", Kind.MOVE, "input lengths batch_first")
