@@ -65,12 +65,13 @@ class Cluster:
             patches.for_users(accelerator, "device_count", lambda: self.count)
             patches.for_users(accelerator, "is_available", returning(True))
             patches.for_users(accelerator, "current_accelerator", returning(torch.device("cuda")))
-        answers = {
+        answers: dict[str, Any] = {
             "is_available": True,
             "is_bf16_supported": True,
             "current_device": 0,
             "get_device_capability": (7, 0),
         }
+        answers |= {"get_device_name": "GPU", "get_device_properties": Placeholder("device"), "max_memory_allocated": 0}
         for name, answer in answers.items():
             patches.for_users(cuda, name, returning(answer))
         for name in ("set_device", "synchronize", "empty_cache", "manual_seed", "manual_seed_all"):

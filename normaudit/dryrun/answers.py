@@ -16,6 +16,7 @@ from normaudit.dryrun.placeholders import SIZE, Placeholder
 from normaudit.dryrun.runtime import Runtime
 from normaudit.dryrun.snapshots import Snapshots
 from normaudit.findings import AuditError, Evidence, Fact, Gap
+from normaudit.infer.phases import views_in
 from normaudit.inputs.entries import has_forward, is_model, materialize_lazy
 from normaudit.inputs.search import Search, parameters_of
 from normaudit.inputs.sizing import fit
@@ -130,7 +131,7 @@ class Answers:
                 self.runtime.loops.failures and example.batch % SIZE == 0
             )
             made_up = made_up or (example.batch == 1 and Placeholder.was_walked)
-            event.rows = None if made_up and not (drawn and drawn.samples) else example.batch
+            event.rows = None if made_up and not (drawn and views_in(example.batch, drawn.samples)) else example.batch
 
     def _small_run(self, event: ModelCall, example: Example, lacking: bool) -> _SmallRun:
         call = example.calls[0]

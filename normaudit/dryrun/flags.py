@@ -21,6 +21,7 @@ from normaudit.trace.patching import Patches, returning
 _CONFIG_FLAG = re.compile(r"config|cfg|^opt$|yaml|hparams|^conf$|^c$")
 _DISTRIBUTED_FLAG = re.compile(r"distributed|ddp|world_size|^rank$|sync_?bn")
 _HAVE_ADAPTERS = ("hydra", "hydra._internal", "jsonargparse")
+_STARTS_ELSEWHERE = re.compile(r"resum|checkpoint|ckpt|weights|pretrain|load|eval|test")
 _CONFIG_FILE = re.compile(r"\.(ya?ml|json|toml)$")
 
 
@@ -129,7 +130,8 @@ class Flags:
                 return alternatives[default]
             if not default.islower() and default != name and default.lower() in (*alternatives, name.lower()):
                 return name
-        if not required and not (names_config and not default):
+        unset = default in (None, "") and not _STARTS_ELSEWHERE.search(action.dest)
+        if not required and not unset:
             return None
         text = _value_in(self.steering.documented, action)
         if text and not re.search(r"[$<\[{]", text) and (not names_config or Path(text).exists()):

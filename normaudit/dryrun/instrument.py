@@ -204,7 +204,7 @@ class _Rewriter:
     def branch(self, node: ast.If, top: bool) -> list[ast.stmt]:
         choices = _assigned_in_every_branch(node)
         match node.test:
-            case ast.Compare(ast.Name() as member, [ast.In() | ast.NotIn()], [container]):
+            case ast.Compare(ast.Name() | ast.Attribute(ast.Name()) as member, [ast.In() | ast.NotIn()], [container]):
                 node.test.comparators = [_at(container, _call("among", member, container))]
         test = self.evaluate(node.test)
         node.test = _at(node.test, ast.Name(_TEMPORARY, ast.Load()))

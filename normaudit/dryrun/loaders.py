@@ -16,7 +16,7 @@ from normaudit.findings import Gap
 from normaudit.observe.events import LoaderMade
 from normaudit.trace.example import map_tensors, tensors_in
 from normaudit.trace.patching import Patches
-from normaudit.trace.unseen import gap_in, is_placeholder
+from normaudit.trace.unseen import gap_in, holds_placeholder, is_placeholder
 
 _DISTINCT_VALUES = 600_000
 _BATCH_VALUES = 100_000_000
@@ -79,11 +79,23 @@ class Loaders:
             vars(loader)["_normaudit_batch"] = {"samples": samples, "is_remainder": single}
             yield batch
 
+    def _read(self, loader: Any, made: LoaderMade, iterate: Any, single: bool) -> tuple[Any, int | None]:
+        """A sample that was made around a failure is not the data."""
+        failures = self.runtime.failures
+
+        def check(sample: Any) -> Any:
+            if self.runtime.failures > failures or holds_placeholder(sample):
+                raise LookupError("the data is absent")
+            return sample
+
+        batch, samples = _read_batch(loader, made, iterate, single, check)
+        return check(batch), samples
+
     def _batch(self, loader: Any, made: LoaderMade, iterate: Any, single: bool) -> tuple[Any, int | None]:
         kept = vars(loader).setdefault("_normaudit_kept", {})
         if single not in kept:
             try:
-                kept[single] = _read_batch(loader, made, iterate, single)
+                kept[single] = self._read(loader, made, iterate, single)
             except Exception as error:  # noqa: BLE001  (the user's data set)
                 kept[single] = gap_in(loader.dataset) or self.runtime.last_gap or gap_for(error), None
         batch, samples = kept[single]
@@ -107,7 +119,9 @@ def _is_made_up(dataset: Any) -> bool:
     return made_up or (isinstance(inner, list) and any(map(_is_made_up, inner)))
 
 
-def _read_batch(loader: Any, made: LoaderMade, iterate: Any, single: bool) -> tuple[Any, int | None]:
+def _read_batch(
+    loader: Any, made: LoaderMade, iterate: Any, single: bool, check: Callable[[Any], Any]
+) -> tuple[Any, int | None]:
     """Reads a few samples and repeats them, since decoding a whole batch of images is slow."""
     dataset = loader.dataset
     if is_placeholder(dataset):
@@ -116,7 +130,7 @@ def _read_batch(loader: Any, made: LoaderMade, iterate: Any, single: bool) -> tu
         return next(iterate(loader)), None
     size = 1 if single else min(made.batch_size, made.size or made.batch_size)
     source = iter(dataset) if isinstance(dataset, IterableDataset) else (dataset[i] for i in range(len(dataset)))
-    samples = [next(source)]
+    samples = [check(next(source))]
     values = max(sum(tensor.numel() for tensor in tensors_in(samples[0])), 1)
     samples += itertools.islice(source, max(min(size, _DISTINCT_VALUES // values, 128), 2) - 1)
     count = size if size * values <= _BATCH_VALUES else min(size, 8)

@@ -26,7 +26,7 @@ _MAX_NEW_TURNS = 6  # batches of graphs differ every time
 _MAX_WARM_UP_CALLS = 1_500  # an agent acts for many turns, to fill its replay buffer, before it first learns
 _MAX_ACCUMULATED = 40  # backward passes in wait for an optimizer's first step
 _MAX_LISTED = 16
-_MAX_JUMPS = 10
+_MAX_JUMPS = 16
 ENDLESS = itertools.repeat(None)  # the items of a `while` loop
 
 
@@ -46,12 +46,12 @@ class _Schedule:
     visits_last: bool = True
     marks: set[int] = field(default_factory=set)
     periods: set[tuple[int, int]] = field(default_factory=set)  # with the counter's offset
-    _used: set[tuple[int, int]] = field(default_factory=set)
+    used: set[tuple[int, int]] = field(default_factory=set)
 
     def next_after(self, current: int) -> int | None:
-        for period, offset in self.periods - self._used:
+        for period, offset in self.periods - self.used:
             self.marks.add(current + 1 + -(current + 1 + offset) % period)
-        self._used |= self.periods
+        self.used |= self.periods
         self.periods.clear()
         return min(
             (n for n in (*self.marks, *self.numbers[-1:][: self.visits_last]) if n > current and n in self.numbers),
@@ -213,6 +213,7 @@ class Loops:
             yield from self._turn(Turn(schedule, current) if is_while else _Counter(current, schedule))
             if len(self.observer.kinds) > kinds:  # a second turn tells a new batch size from a short last batch
                 schedule.marks.add(current + schedule.numbers.step)
+                schedule.used.clear()  # what recurs may change something each time
 
     def _trains_on(self, before: _Tally, turns: int) -> bool:
         return (len(self.observer.kinds) > before.kinds and turns < _MAX_NEW_TURNS) or self.awaits_step()

@@ -172,6 +172,9 @@ class Placeholder(int, Unseen):
     def __str__(self) -> str:
         return self._text or int.__repr__(self)
 
+    def __format__(self, spec: str) -> str:
+        return self._text if self._text and not spec else format(int(self), spec)
+
 
 class PlaceholderFloat(float, Unseen):
     def __new__(cls, value: float, gap: Gap | None = None) -> PlaceholderFloat:

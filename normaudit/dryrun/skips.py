@@ -33,8 +33,11 @@ _PACKAGES = {
 
 def gap_for(error: BaseException) -> Gap:
     described = frames.describe(error)
-    if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
-        remedy = f"install {_PACKAGES.get(error.name, error.name)}"
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        package = error.name.partition(".")[0]
+        remedy = f"install {_PACKAGES.get(package, package)}" + " in a version that has this module" * (
+            package != error.name
+        )
     elif isinstance(error, FileNotFoundError):
         remedy = "put the file there, or give the script its path after --"
     elif isinstance(error, KeyError) and "os.environ" in _source_line(described.location):

@@ -50,7 +50,9 @@ class Snapshot:
             vars(module).clear()
             vars(module).update(attributes | {name: attributes[name].copy() for name in _CONTAINERS})
         for parameter, weight in self.weights.items():
-            parameter.data, parameter.requires_grad = weight.data, weight.requires_grad
+            parameter.data = weight.data
+            if parameter.is_leaf:
+                parameter.requires_grad = weight.requires_grad
 
 
 class Snapshots:

@@ -86,7 +86,7 @@ class Run:
             elif isinstance(event, OptimizerStep):
                 steps += 1
             elif isinstance(event, ModelCall):
-                found[event] = _batch_of(event, fresh[::-1], latest), steps
+                found[event] = _batch_of(event, [] if stale and event.absent else fresh[::-1], latest), steps
         return found
 
     def calls_of(self, model: nn.Module) -> list[ModelCall]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from normaudit.findings import AuditError, Fact
+from normaudit.findings import AuditError, Evidence, Fact, Gap
 from normaudit.inputs.entries import example_of_parts, find_example, has_lazy, materialize_lazy
 from normaudit.inputs.sizing import Run, fit
 from normaudit.probe.devices import check_memory
@@ -65,7 +66,7 @@ def examine(subject: Subject, histograms: bool = False) -> Iterator[Examination]
         run = _MeasuredRun(model, histograms)
 
         try:
-            example, trace = _working_example(subject, example, run)
+            subject, example, trace = _in_either_branch(subject, example, run)
             if not subject.input_is_given and first_undefined(trace, run.measured):
                 example, trace = _within_unit_range(example, run)
         except AuditError as error:
@@ -83,6 +84,32 @@ def examine(subject: Subject, histograms: bool = False) -> Iterator[Examination]
             )
         unwritten = _still_unwritten(model, example, unwritten) if unwritten else {}
         yield Examination(subject, example, trace, run.measured, unwritten, obstacle)
+
+
+def _in_either_branch(subject: Subject, example: Example | None, run: Run) -> tuple[Subject, Example, Trace]:
+    """A detector in train mode wants targets. Its inference branch runs the same layers, which stay in train mode."""
+    try:
+        return subject, *_working_example(subject, example, run)
+    except AuditError as error:
+        branching = [module for module in subject.model.modules() if module.training and _computes_loss(module)]
+        if not branching or subject.input_is_given:
+            raise
+        for module in branching:
+            module.training = False
+        try:
+            found = _working_example(subject, example and replace(example), run)
+        except AuditError:
+            for module in branching:
+                module.training = True
+            raise error from None
+        gap = Gap(Evidence.LOSS, "its training branch needs targets", error.location, "give real batches with --data")
+        return replace(subject, gaps=(*subject.gaps, gap)), *found
+
+
+def _computes_loss(module: nn.Module) -> bool:
+    """Whether it holds layers, and its forward both looks at the mode and takes more than one input."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return bool(module._modules) and code is not None and "training" in code.co_names and code.co_argcount > 2
 
 
 def _working_example(subject: Subject, example: Example | None, run: Run) -> tuple[Example, Trace]:

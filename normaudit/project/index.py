@@ -158,9 +158,21 @@ class Project:
         return [path for path in paths if self.is_training_script(path)]
 
     def configs_naming(self, name: str) -> list[Path]:
+        """Those that hold the name, or else those that are called after it."""
         pattern = re.compile(rf"\b{re.escape(name)}\b")
-        configs = (path for path in self.files if path.suffix in CONFIG_SUFFIXES and path.name != "pyproject.toml")
-        return [path for path in configs if pattern.search(self.text(path)) and "normaudit" not in path.name]
+        configs = [
+            p for p in self.files if p.suffix in CONFIG_SUFFIXES and not re.search("pyproject|normaudit", p.name)
+        ]
+        naming = [path for path in configs if name in self.text(path) and pattern.search(self.text(path))]
+        return naming or [path for path in configs if path.stem.lower() == name.lower()]
+
+    def is_documented(self, path: Path) -> bool:
+        return path.name in self._documented_names
+
+    @cached_property
+    def _documented_names(self) -> set[str]:
+        texts = (self.text(path) for path in self.files if path.suffix in (".sh", ".md"))
+        return {name for text in texts for name in re.findall(r"[\w.-]+\.(?:ya?ml|json|toml|py)\b", text)}
 
     def scripts_for(self, file: Path, name: str) -> list[Path]:
         """The scripts most likely to train `name` of `file`, best first."""
@@ -183,7 +195,7 @@ class Project:
             evidence = (
                 mentions or configured or file.stem in words,
                 purpose > 1 and mentions,
-                name in words,
+                bool(self._names_of(file, name) & words),
                 file.stem in words,
             )
             ranked.append(
@@ -193,14 +205,22 @@ class Project:
                 )
             )
         ranked.sort(key=lambda entry: entry[0], reverse=True)
-        return own + [
+        ranked_scripts = [
             script for rank, (score, script) in enumerate(ranked[:_MAX_SCRIPTS]) if not rank or all(score[:2])
         ]
+        # A model file's own `__main__` is usually a smoke test, unless it has an optimizer.
+        is_real = bool(own) and bool(re.search(r"\.step\(|\.fit\(|Trainer|LightningCLI", self.outline(file).code))
+        return own + ranked_scripts if is_real else ranked_scripts + own
 
     def mentions(self, script: Path, file: Path, name: str) -> bool:
         """Whether a script imports `file`, and it or another file that it imports has the name."""
         reached = set(filter(self.is_readable, self.closure(script)))
-        return file in reached and any(name in self.outline(path).words for path in reached - {file})
+        names = self._names_of(file, name)
+        return file in reached and any(names & self.outline(path).words for path in reached - {file})
+
+    def _names_of(self, file: Path, name: str) -> set[str]:
+        """With those that its file binds to it, as in `Model = DetectionModel`."""
+        return {name, *re.findall(rf"(?m)^(\w+) = {re.escape(name)} *$", self.outline(file).code)}
 
     def alternatives(self, file: Path, name: str) -> dict[str, str]:
         """The names that a `--model` flag might default to, each with the name that would pick this model instead."""
@@ -221,17 +241,27 @@ class Project:
     def launch_commands(self, script: Path) -> list[tuple[Path, int, list[str]]]:
         """The lines of shell scripts and READMEs that run a script, split into words."""
         commands = []
-        documents = (p for p in self.files if p.suffix in (".sh", ".md") and script.name in self.text(p))
+        documents = (p for p in self.files if p.suffix in (".sh", ".md") and script.stem in self.text(p))
         for path in sorted(documents, key=lambda p: (nearness(p, script), p.suffix == ".sh"), reverse=True):
             text = self.text(path)
-            for match in re.finditer(r"\b(?:python[\d.]*|torchrun|accelerate|deepspeed) (?:\\\n|[^\n`])*", text):
+            for match in re.finditer(
+                r"\b(?:python[\d.]*|torchrun|accelerate|deepspeed) (?:\\ *\n(?: *#.*\n)*|[^\n`])*", text
+            ):
                 try:
-                    words = shlex.split(match[0].replace("\\\n", " "), comments=True)
+                    words = shlex.split(re.sub(r"\\ *\n( *#.*\n)*", " ", match[0]), comments=True)
                 except ValueError:
                     continue
-                if any(word.endswith(".py") and script.as_posix().endswith("/" + word.lstrip("./")) for word in words):
+                files = [f"{m.replace('.', '/')}.py" for flag, m in zip(words, words[1:]) if flag == "-m"]
+                files += [word.lstrip("./") for word in words if word.endswith(".py")][:1]
+                if any(self._is_named_by(script, name) for name in files):
                     commands.append((path, text.count("\n", 0, match.start()) + 1, words))
         return commands
+
+    def _is_named_by(self, script: Path, name: str) -> bool:
+        """A package may list a folder beside it as one of its own, so a name that leads nowhere may lose its head."""
+        exact = script.as_posix().endswith(f"/{name}")
+        loose = name.count("/") > 1 and script == self.root / name.partition("/")[2]
+        return exact or (loose and not (self.root / name).exists())
 
     def import_roots(self, files: Iterable[Path]) -> list[Path]:
         """The folders to put on sys.path so that sibling, root, package and src/ imports all work."""

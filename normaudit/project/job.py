@@ -43,6 +43,7 @@ class Job:
     options: Options
     folder: Path  # the working directory that the script expects
     build_rest: frozenset[Candidate] = frozenset()  # to be built on their own if the script does not build them
+    must_train: frozenset[Candidate] = frozenset()  # which another script may train if this one only builds them
     as_main: bool = True
     stop_at_call: int | None = None  # of a model, since the script crashed after it last time
     crash: Gap | None = None
@@ -70,7 +71,13 @@ def plan_job(
     names = tuple(candidate.name for candidate in wanted if candidate.name)[:1] if steer else ()
     configs = sorted(
         (c for name in names for c in project.configs_naming(name)),
-        key=lambda c: (nearness(c, script), "train" in c.stem, -len(c.name)),
+        key=lambda c: (
+            nearness(c, script)[0],
+            project.is_documented(c),
+            nearness(c, script),
+            "train" in c.stem,
+            -len(c.name),
+        ),
         reverse=True,
     )
     in_config_folder = (
@@ -80,7 +87,13 @@ def plan_job(
     )
     any_config = max(
         (p for p in in_config_folder if "batch" in project.text(p)),
-        key=lambda p: (nearness(p, script), "train" in str(p.relative_to(project.root)), -len(p.name)),
+        key=lambda p: (
+            nearness(p, script)[0],
+            project.is_documented(p),
+            nearness(p, script),
+            "train" in str(p.relative_to(project.root)),
+            -len(p.name),
+        ),
         default=None,
     )
     alternatives = project.alternatives(wanted[0].file, names[0]) if names else {}

@@ -56,11 +56,12 @@ def check(examination: Examination) -> Iterator[Hit]:
 
 
 def _depends_on_loss(examination: Examination) -> bool:
-    """On one device only a queue leaks, and the model would hold that."""
+    """On one device only a queue leaks, and the model would hold that. Maps and boxes are not contrasted."""
     setup = examination.setup
     local = [op for op in live_batch_norms(examination.trace) if not pools_devices(op, examination)]
     known = examination.negatives or setup.contrastive.value or setup.loss.value not in (None, "hand-written")
-    return bool(local) and setup.several_devices and not known
+    embeds = any(len(op.shape) == 2 and op.samples for op in examination.trace.outputs)
+    return bool(local) and embeds and setup.several_devices and not known
 
 
 def _shared_batch(examination: Examination, negatives: Negatives, norms: list[Op]) -> str | None:

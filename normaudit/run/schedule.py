@@ -27,6 +27,7 @@ class Attempt(NamedTuple):
     as_main: bool = True
     stop_at_call: int | None = None
     crash: Gap | None = None
+    is_fallback: bool = False
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,7 @@ class Schedule:
                 replace(
                     job,
                     build_rest=last_tries,
+                    must_train=frozenset(c for c in wanted if self._has_other_scripts(c)),
                     as_main=attempt.as_main,
                     stop_at_call=attempt.stop_at_call,
                     crash=attempt.crash,
@@ -144,6 +146,11 @@ class Schedule:
                 )
             )
         return jobs
+
+    def _has_other_scripts(self, candidate: Candidate) -> bool:
+        now, *later = self.waiting[candidate]
+        others = (one for one in later if one.script != now.script and not one.build_rest)
+        return any(one.is_fallback for one in later) or (not now.is_fallback and any(others))
 
     def _settle(self, worker: Running, settled: messages.Settled) -> None:
         if settled.result is not None or settled.error is not None:
@@ -157,6 +164,9 @@ class Schedule:
 
     def _inherit(self, job: Job, ended: messages.ScriptEnded) -> None:
         """A model that ends up built alone still has what its script showed, and what that could not."""
+        for attempts in (self.waiting[candidate] for candidate in ended.untrained if candidate in self.waiting):
+            if not any(attempt.is_fallback for attempt in attempts):
+                attempts.insert(len(attempts) - 1, attempts[0]._replace(is_fallback=True))
         if ended.first_failure:
             self.failures[job.script] = ended.first_failure
         for candidate in job.wanted if job.script else ():

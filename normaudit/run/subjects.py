@@ -65,6 +65,8 @@ class Subjects:
 
     def deliver_all(self) -> ScriptEnded:
         groups = {candidate: models for candidate in self.pending if (models := self._instances(candidate))}
+        untrained = tuple(c for c in groups if c in self.job.must_train and not self._takes_part(groups[c][0]))
+        groups = {candidate: models for candidate, models in groups.items() if candidate not in untrained}
         for model in self._unnamed_models():
             if catcher := self.dry_run.catcher(model):
                 place = _definition(model) or built_at(model)
@@ -74,7 +76,7 @@ class Subjects:
         # Largest first, so that a model's blocks are not audited again on their own.
         for candidate, models in sorted(groups.items(), key=lambda pair: -sum(1 for _ in pair[1][0].modules())):
             self._hand_over(candidate, models)
-        ended = self._ending()
+        ended = replace(self._ending(), untrained=untrained)
         dtype = torch.get_default_dtype()
         for candidate in [c for c in self.pending if c in self.job.build_rest]:
             torch.set_default_dtype(dtype)  # the model before may have changed it
@@ -94,8 +96,13 @@ class Subjects:
         size = Fact() if self.run.trained else setup.guessed_batch(self.run, self._constants).size
         note = "the training script's, though it was not seen to build this model"
         return ScriptEnded(
-            replace(size, note=note) if size.value else size, {c: gap for c, gap in found.items() if gap}, failure
+            replace(size, note=note) if size.value else size,
+            {c: gap for c, gap in found.items() if gap},
+            first_failure=failure,
         )
+
+    def _takes_part(self, model: nn.Module) -> bool:
+        return bool(self.run.optimizer_of(model) or self.run.training(model) or self.run.supporting(model))
 
     def _is_meant(self, candidate: Candidate) -> bool:
         """Whether the script or a config names a model, which a leftover block's file alone does."""

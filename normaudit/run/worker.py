@@ -63,7 +63,10 @@ def work(job: Job, project: Project | None, task: Task, pipe: Connection, scratc
     torch.set_num_threads(threads)
     project = project or Project(job.root)
     assert project.files is not None  # listed now, since that asks git
-    frames.set_project(job.root)
+    named = {candidate.file for candidate in job.wanted if candidate.name and not candidate.module}
+    frames.set_project(
+        job.root, named if named == {job.script} and job.script and job.script.parent != job.root else ()
+    )
     tracker = guard.install(scratch)
     dry_run = DryRun(job, project, pipe.send)
     try:

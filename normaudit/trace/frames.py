@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import site
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from pathlib import Path
 from types import FrameType
@@ -18,6 +19,7 @@ from normaudit.findings import AuditError, Location
 from normaudit.project.outline import Outline
 
 _PLUMBING = tuple(str(Path(folder)) + os.sep for folder in (Path(torch.__file__).parent, Path(__file__).parent.parent))
+_BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _libraries = [
     str(Path(folder)) + os.sep
     for folder in {
@@ -37,23 +39,24 @@ def is_plumbing(file: str) -> bool:
 @cache
 def is_users(file: str) -> bool:
     installed = file.startswith(tuple(_libraries)) or any(part.endswith("-packages") for part in Path(file).parts)
-    return not installed and not is_plumbing(file)
+    return not installed and not is_plumbing(file) and not file.endswith((".pyx", ".pxi", ".pxd"))
 
 
-def set_project(root: Path) -> None:
-    """Code that is on the import path and outside the project is a library's, however it was installed."""
-    folders = (Path(folder).resolve() for folder in sys.path)
-    _libraries.extend(f"{f}{os.sep}" for f in folders if not (f.is_relative_to(root) or root.is_relative_to(f)))
-    _libraries.extend(
-        f"{f.parent}{os.sep}" for p in sys.path if Path(p).resolve() != root for f in _installed_in(p, root)
-    )
+def set_project(root: Path, own_files: Collection[Path]) -> None:
+    """Code on the import path is a library's, however it was installed, if it is not the project's.
+
+    `own_files` are given for a script that defines its own models, such as an example beside the library that it shows.
+    """
+    for folder in (Path(entry).resolve() for entry in sys.path if entry):
+        outside = not (folder.is_relative_to(root) or root.is_relative_to(folder))
+        if outside or (folder != root and folder.is_relative_to(root) and any(folder.glob("*.dist-info"))):
+            _libraries.append(f"{folder}{os.sep}")
+    settings = "".join(path.read_text("utf-8", "replace") for name in _BUILD_FILES if (path := root / name).is_file())
+    for package in (file.parent for file in root.glob("*/__init__.py") if own_files):
+        is_product = re.search(rf"""name *= *["']?{package.name.replace("_", "[-_]")}["'\n]""", settings)
+        if is_product and not any(file.is_relative_to(package) for file in own_files):
+            _libraries.append(f"{package}{os.sep}")
     is_users.cache_clear()
-
-
-def _installed_in(folder: str, root: Path) -> list[Path]:
-    """What `pip install --target` leaves, for a folder inside the project."""
-    path = Path(folder).resolve()
-    return list(path.glob("*.dist-info"))[:1] if path.is_relative_to(root) else []
 
 
 _outermost: list[FrameType] = []

@@ -311,7 +311,11 @@ def record(
 @contextmanager
 def _autograd(model: nn.Module, wanted: bool) -> Iterator[None]:
     """Keeps no activations unless gradients are wanted, while the model's own `no_grad` blocks stay visible."""
-    trainable = [] if wanted else [p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
+    trainable = (
+        []
+        if wanted
+        else [p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p) and p.is_leaf]
+    )
     for parameter in trainable:
         parameter.requires_grad = False
     try:
