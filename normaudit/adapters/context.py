@@ -53,7 +53,7 @@ class Context:
         place = frames.user_location(sys._getframe(1))
         gap = Gap(Evidence.TRAINER, f"{why} is not installed", place, f"install {why}")
         if isinstance(why, Exception):
-            gap = self.runtime.last_gap or gap_for(why)
+            gap = self.runtime.absent_file or self.runtime.last_gap or gap_for(why)
         self.runtime.observer.log.append(TrainerMocked(replace(gap, evidence=Evidence.TRAINER)))
         if has_hooks:  # which may freeze layers
             self.runtime.observer.log.append(

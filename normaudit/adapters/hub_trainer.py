@@ -50,6 +50,15 @@ def _adapt_arguments(context: Context, module: Any) -> None:
 
         return post_init
 
+    def of_any_version(start: Callable[..., None]) -> Callable[..., None]:
+        known = inspect.signature(start).parameters
+
+        def construct(*args: Any, **kwargs: Any) -> None:
+            start(*args, **{name: value for name, value in kwargs.items() if name in known})
+
+        return construct
+
+    context.patches.wrap(module.TrainingArguments, "__init__", of_any_version)
     context.patches.wrap(module.TrainingArguments, "__post_init__", shortening)
 
 
@@ -58,8 +67,10 @@ def _adapt_trainer(context: Context, module: Any) -> None:
 
     def tolerant(start: Callable[..., None]) -> Callable[..., None]:
         def construct(trainer: Any, *args: Any, **kwargs: Any) -> None:
-            given = inspect.signature(start).bind_partial(trainer, *args, **kwargs).arguments
-            given |= given.get("kwargs", {})
+            known = inspect.signature(start).parameters
+            if "tokenizer" in kwargs and "tokenizer" not in known:  # its name before transformers 4.46
+                kwargs["processing_class"] = kwargs.pop("tokenizer")
+            given = dict(zip(list(known)[1:], args)) | kwargs
             model = given.get("model") or given.get("model_init", returning(None))()
             try:
                 if not is_installed("accelerate"):
@@ -101,7 +112,7 @@ def _mock_train(context: Context, trainer: Any, error: Exception) -> None:
     if context.cluster.is_several:
         context.cluster.note_wrapped("DistributedDataParallel", model)
     size = getattr(trainer.args, "per_device_train_batch_size", 8)
-    drop_last = getattr(trainer.args, "dataloader_drop_last", False)
+    drop_last = getattr(trainer.args, "dataloader_drop_last", False) is True
     data: Any = Placeholder("dataset") if trainer.train_dataset is None else trainer.train_dataset
     loader = DataLoader(
         data, size, shuffle=True, collate_fn=None if is_placeholder(collate) else collate, drop_last=drop_last

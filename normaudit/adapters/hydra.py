@@ -75,7 +75,9 @@ def _primary_config(context: Context) -> Path | None:
     steering = context.flags.steering
     words = [part for word in steering.documented for part in word.split("=", 1)]
     names = {Path(value).stem for flag, value in zip(words, words[1:]) if flag in _CONFIG_FLAGS[:2]}
-    options = [*steering.configs, *(path for path in steering.all_configs if path.stem in names), steering.any_config]
+    named = [path for path in steering.all_configs if path.stem in names]
+    named.sort(key=lambda path: not any(path.parent.as_posix().endswith(word.rstrip("/")) for word in words))
+    options = [*steering.configs, *named, steering.any_config]
     return next((path for path in options if path and path.suffix == ".yaml"), None)
 
 

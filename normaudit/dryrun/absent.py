@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from normaudit.dryrun.placeholders import Placeholder, settings_in, with_settings
@@ -37,7 +38,9 @@ def call_placeholder(runtime: Runtime, function: Placeholder, args: tuple[Any, .
         return first
     models = [value for value in (*args, *kwargs.values()) if isinstance(value, nn.Module)]
     if models and not runtime.in_model:
-        runtime.skipped_call(function, models)
+        runtime.skipped_call(
+            function, models, any(isinstance(v, DataLoader | Optimizer) for v in (*args, *kwargs.values()))
+        )
     wraps = any(isinstance(arg, nn.Module | DataLoader) for arg in args)
     if package and wraps and not any(word in name.lower() for word in _HOLDS_A_MODEL):
         wrapped = [arg for arg in args if not isinstance(arg, str | float | Tensor) and type(arg) is not int]

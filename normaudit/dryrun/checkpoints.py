@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from normaudit.dryrun.placeholders import Placeholder
 from normaudit.dryrun.runtime import Runtime
 from normaudit.dryrun.snapshots import Snapshots
+from normaudit.findings import Evidence, Gap
 from normaudit.project.resuming import resumes_training
 from normaudit.trace import frames
 from normaudit.trace.example import tensors_in
@@ -34,6 +35,17 @@ class Withheld(OrderedDict[str, Any]):
 
     def __missing__(self, key: Any) -> Any:
         return type(self)(self) if re.search("state|model|net|weights", str(key)) else Placeholder(str(key))
+
+    def __getattr__(self, name: str) -> Any:
+        """It may have held a whole pickled model."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return Placeholder(
+            name,
+            gap=Gap(
+                Evidence.STRUCTURE, "the checkpoint is absent", frames.user_location(sys._getframe(1)), "put it there"
+            ),
+        )
 
     def pop(self, key: Any, *default: Any) -> Any:
         return super().pop(key, None)
@@ -107,7 +119,7 @@ class Checkpoints:
             file = f
             if (number := _receipt_in(file)) is not None:
                 return _copied(self._saved[number], Tensor.clone)
-            if hasattr(file, "read"):
+            if hasattr(type(file), "read"):
                 return read(file, *args, **kwargs)
             if not os.path.isfile(os.fspath(file)) and self.runtime.is_expected(FileNotFoundError()):
                 raise FileNotFoundError(file)  # the script resumes if it can, and starts afresh if not

@@ -74,6 +74,11 @@ class Statement:
         reached = (frame.f_globals.get(name) for name in sorted(self.names - own))
         return found + [value for value in reached if isinstance(value, nn.Module)]
 
+    def rebinds(self, frame: FrameType) -> bool:
+        """`model = wrap(model)`."""
+        target = self.node.targets[0] if isinstance(self.node, ast.Assign) else None
+        return isinstance(target, ast.Name) and isinstance(frame.f_locals.get(target.id), nn.Module)
+
     def writes(self, frame: FrameType) -> bool:
         targets = (_chain(target, {**frame.f_globals, **frame.f_locals}) for target in _assigned(self.node))
         replaces = any(
@@ -159,10 +164,10 @@ class Code:
         names: set[str] = set()
         while waiting:
             node = waiting.pop()
-            variables, attributes = _mentions(node)
+            variables, attributes, called = _mentions(node)
             names |= variables | attributes
             # `train` and `forward` are nearly always torch's, except where a script's own statement calls them.
-            own = attributes if node in nodes else {name for name in attributes if not hasattr(nn.Module, name)}
+            own = called if node in nodes else {name for name in called if not hasattr(nn.Module, name)}
             fresh = {found for name in variables | own for found in self._functions.get(name, ())}
             fresh |= {found for name in own for found in self._methods.get(name, ())}
             waiting += fresh - seen
@@ -210,10 +215,16 @@ def _inside(node: ast.stmt) -> list[ast.stmt]:
 
 
 @cache
-def _mentions(node: ast.AST) -> tuple[frozenset[str], frozenset[str]]:
-    """Its variables and its attributes."""
+def _mentions(node: ast.AST) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
+    """Its variables, its attributes, and those of them that it calls or starts as a thread."""
     parts = list(ast.walk(node))
+    calls = [part for part in parts if isinstance(part, ast.Call)]
     return (
         frozenset(part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load)),
         frozenset(part.attr for part in parts if isinstance(part, ast.Attribute)),
+        frozenset(
+            last_name(one)
+            for call in calls
+            for one in (call.func, *(k.value for k in call.keywords if k.arg == "target"))
+        ),
     )

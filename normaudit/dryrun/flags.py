@@ -109,10 +109,14 @@ class Flags:
                 self._launched[action.option_strings[-1]] = values[0]
                 action.default = value if self._followed else action.default
 
+    def _exists(self, config: str) -> bool:
+        """A script may search the project for a bare name."""
+        return Path(config).exists() or any(path.name == config for path in self.steering.all_configs)
+
     def _choose(self, action: argparse.Action, required: bool) -> Any:
         default = action.default
         names_config = bool(_CONFIG_FILE.search(str(default))) or (
-            not default and bool(_CONFIG_FLAG.search(action.dest))
+            not default and action.nargs != "+" and bool(_CONFIG_FLAG.search(action.dest))
         )
         if names_config and self.steering.configs and not re.search("data|deepspeed|ds_|log", action.dest):
             return (
@@ -134,7 +138,7 @@ class Flags:
         if not required and not unset:
             return None
         text = _value_in(self.steering.documented, action)
-        if text and not re.search(r"[$<\[{]", text) and (not names_config or Path(text).exists()):
+        if text and not re.search(r"[$<\[{]", text) and (not names_config or self._exists(text)):
             return text
         if (
             names_config

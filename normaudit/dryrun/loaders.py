@@ -55,7 +55,7 @@ class Loaders:
                 start(loader, *args, **kwargs)
             except Exception as error:  # noqa: BLE001  (a sampler asks the user's data set for its length)
                 size = getattr(given.get("batch_sampler"), "batch_size", None) or given.get("batch_size", 1)
-                absent = Placeholder("dataset", gap=self.runtime.last_gap or gap_for(error))
+                absent = Placeholder("dataset", gap=self.runtime.absent_file or self.runtime.last_gap or gap_for(error))
                 settings = {name: given[name] for name in ("collate_fn", "drop_last") if name in given}
                 start(loader, absent, size if isinstance(size, int) and int(size) > 0 else None, **settings)
                 vars(loader)["_normaudit_shuffled"] = bool(given.get("shuffle")) or "sampler" in given
@@ -97,7 +97,10 @@ class Loaders:
             try:
                 kept[single] = self._read(loader, made, iterate, single)
             except Exception as error:  # noqa: BLE001  (the user's data set)
-                kept[single] = gap_in(loader.dataset) or self.runtime.last_gap or gap_for(error), None
+                kept[single] = (
+                    gap_in(loader.dataset) or self.runtime.absent_file or self.runtime.last_gap or gap_for(error),
+                    None,
+                )
         batch, samples = kept[single]
         if isinstance(batch, Gap):
             batch = Placeholder("batch", gap=batch)

@@ -182,6 +182,13 @@ class PlaceholderFloat(float, Unseen):
         self._gap = gap
         return self
 
+    def __getattr__(self, name: str) -> Any:
+        """Its name suggested a rate, but `x.std` may be a method and `dropout` a layer."""
+        return getattr(Placeholder(gap=self._gap), name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return Placeholder(gap=self._gap)(*args, **kwargs)
+
 
 def _arithmetic(operation: Callable[[Any, Any], Any], reflected: bool) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:

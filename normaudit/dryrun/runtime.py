@@ -22,7 +22,7 @@ from normaudit.dryrun.loops import ENDLESS, Loops, Turn, note_members
 from normaudit.dryrun.placeholders import Placeholder, PlaceholderFloat, UnstatedCount, placeholder_for
 from normaudit.dryrun.retry import call_with_placeholders
 from normaudit.dryrun.skips import Skips, gap_for
-from normaudit.findings import AuditError, Evidence, Gap
+from normaudit.findings import AuditError, Gap
 from normaudit.observe.events import Skipped
 from normaudit.observe.observer import Observer
 from normaudit.project.files import parse, read_source
@@ -36,6 +36,7 @@ _MAX_FAILURES = 20_000  # recursion and comprehensions cannot be cut short as lo
 _WITHHELD = (
     "wandb mlflow comet_ml neptune clearml aim swanlab visdom tensorboard tensorboardX tensorboard_logger "
     "torch.utils.tensorboard matplotlib seaborn gradio streamlit deepspeed "
+    "lightning.pytorch.loggers pytorch_lightning.loggers "
     "submitit torchmetrics torchsummary torchinfo thop ptflops pdb ipdb"
 ).split()
 _MOCKED = ("lightning", "pytorch_lightning", "accelerate")  # where absent, their wrappers just give the model back
@@ -57,6 +58,7 @@ class Runtime:
         self.executed: list[Path] = []
         self.decisions: list[Gap] = []  # the placeholders that decided something in models' own code
         self.last_gap: Gap | None = None  # of the statement that is being recovered from
+        self.absent_file: Gap | None = None  # the latest, and so the likeliest cause of a broken data set
         self.watch: Callable[[Any], Any] = lambda function: function
         self.call_with_defaults: Callable[[Any], Any] = lambda function: function()
         self.can_interrupt: Callable[[], bool] = lambda: True
@@ -126,6 +128,8 @@ class Runtime:
         self.loops.lost_data = self.loops.lost_data or not isinstance(error, ImportError)
         if len(self.errors_seen) < 200:
             self.errors_seen.append(frames.describe(error))
+        if isinstance(error, FileNotFoundError | ConnectionError):
+            self.absent_file = gap_for(error)
         has_effects = not isinstance(error, SystemExit | ImportError)
         self.last_gap = self.skips.note(frame, gap_for(error), has_effects=has_effects) if frame else gap_for(error)
 
@@ -265,13 +269,16 @@ class Runtime:
         if gap := gap_in(culprit):
             self.observer.log.append(Skipped(gap, frames.user_stack(sys._getframe(1)), may_train=True))
 
-    def skipped_call(self, function: Placeholder, models: list[nn.Module]) -> None:
-        """A function that is missing was given models, and may have done anything to them."""
+    def skipped_call(self, function: Placeholder, models: list[nn.Module], with_data: bool) -> None:
+        """A missing function was given models. With data it may have trained them, and as a procedure changed them."""
         frame = frames.user_frame(sys._getframe(1))
-        if frame and function._gap:
-            self.skips.spoil([p for model in models for p in model.parameters()], function._gap)
-            gap = dataclasses.replace(function._gap, evidence=Evidence.STEP)
-            self.observer.log.append(Skipped(gap, frames.user_stack(frame), frame.f_lineno, may_train=True))
+        statement = self.skips.code.statement_at(frame) if frame else None
+        if frame and statement and (gap := function._gap):
+            is_procedure = isinstance(statement.node, ast.Expr) and function._package is not None
+            if is_procedure or statement.rebinds(frame):
+                self.skips.spoil([parameter for model in models for parameter in model.parameters()], gap)
+            may_train = is_procedure or with_data or statement.may_train
+            self.observer.log.append(Skipped(gap, frames.user_stack(frame), frame.f_lineno, may_train=may_train))
 
 
 def _ends_an_iterator(error: BaseException, frame: types.FrameType) -> bool:

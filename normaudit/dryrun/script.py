@@ -40,6 +40,9 @@ class Script:
         sys.path[:0] = map(str, dict.fromkeys([*([path.parent] if path else []), *roots]))
         sys.path += map(str, self.project.package_folders(files))
         sys.argv = [str(path or ""), *self.job.options.script_args]
+        if path and not self.job.options.script_args and "fire" in self.project.outline(path).imports:
+            words = self.job.steering.documented  # Fire has no parser to ask what it requires
+            sys.argv += next((words[n + 1 :] for n, word in enumerate(words) if word.endswith(path.name)), ())
         os.chdir(self.job.folder)
         seed_everything()
         if path is None:

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from normaudit.dryrun.effects import Code, Statement, parameters_in
 from normaudit.dryrun.placeholders import SIZE
 from normaudit.findings import Evidence, Gap, Location
+from normaudit.guard.shadow import Refused
 from normaudit.observe.events import ModelBuilt, OptimizerStep, Skipped
 from normaudit.observe.observer import Observer
 from normaudit.trace import frames
-from normaudit.trace.origins import Init, note_init
+from normaudit.trace.origins import Init, init_of, note_init
 from normaudit.trace.unseen import gap_in
 
 _MAX_PER_LINE = 3
@@ -40,6 +41,10 @@ def gap_for(error: BaseException) -> Gap:
         )
     elif isinstance(error, FileNotFoundError):
         remedy = "put the file there, or give the script its path after --"
+    elif isinstance(error, ConnectionError | Refused):
+        remedy = "a scan downloads and starts nothing, so fetch what it needs first"
+    elif isinstance(error, ImportError):
+        remedy = "install the version of that package which the project asks for"
     elif isinstance(error, KeyError) and "os.environ" in _source_line(described.location):
         remedy = f"set the variable {error}"
     else:
@@ -87,9 +92,6 @@ class Skips:
             self.observer.log.append(OptimizerStep(None))
         elif not defines and (undefined or statement.writes(frame)):
             self.spoil(parameters or (self._all_parameters() if statement.initializes else []), gap)
-        rebinds = isinstance(node, ast.Assign) and isinstance(
-            frame.f_locals.get(ast.unparse(node.targets[0])), nn.Module
-        )
         *callers, _ = frames.user_stack(frame)
         self.observer.log.append(
             Skipped(
@@ -100,7 +102,7 @@ class Skips:
                 statement.names,
                 not defines and (statement.may_train or undefined),
                 not defines and statement.builds_layers,
-                frozenset(map(id, parameters)) if statement.switches or rebinds else frozenset(),
+                frozenset(map(id, parameters)) if statement.switches or statement.rebinds(frame) else frozenset(),
                 failed,
             )
         )
@@ -109,7 +111,7 @@ class Skips:
     def spoil(self, parameters: list[Tensor], gap: Gap) -> None:
         """Marks weights whose values may not be those that training starts with. A later init clears the mark."""
         for parameter in parameters if not self.in_training_loop else ():
-            if not nn.parameter.is_lazy(parameter):
+            if not nn.parameter.is_lazy(parameter) and not ((init := init_of(parameter)) and init.pretrained):
                 note_init(parameter, Init("unseen", gap=replace(gap, evidence=Evidence.WEIGHTS)))
 
     def _all_parameters(self) -> list[Tensor]:

@@ -122,7 +122,7 @@ class TensorMode(TorchFunctionMode):
             return deferred.defer(fresh) if fresh.is_floating_point() and fresh.is_cpu else fresh
         if not deferred.any_deferred():
             return func(*args, **kwargs)
-        tensors = tensors_in([args, kwargs])
+        tensors = tensors_in(args[:1] if name == "deepcopy" else [args, kwargs])  # and not all that was copied before
         waiting = [tensor for tensor in tensors if deferred.is_deferred(tensor)]
         if not waiting:
             return func(*args, **kwargs)

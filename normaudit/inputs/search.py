@@ -133,6 +133,8 @@ class Search:
                 wanted += [p for p in open_ if p.name == "decoder_input_ids"]
         wanted += [p for p in open_ if p.name in self.also and p not in wanted]
         slots = [self._slot(p.name, str(p.annotation), first=p is wanted[0]) for p in wanted]
+        if slots and slots[0].role == "tokens":  # a language model has a label for each token
+            slots = [replace(slots[0], name=s.name) if s.name in self.also and s.role == "index" else s for s in slots]
         tables = [layer for layer in self.layers if isinstance(layer, nn.Embedding)]
         return tuple(
             replace(s, high=len(tables[0].weight)) if s.role == "tokens" and len(tables) == 1 else s for s in slots

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from normaudit.findings import Fact, Gap
 from normaudit.observe.events import Backward, ModelCall, Stack
+from normaudit.trace.example import tensors_in
 from normaudit.trace.graph import Axis, Op, Trace
 from normaudit.trace.objective import Use, find_negatives
 from normaudit.trace.queries import computed_by, consumers, descends, upstream
@@ -46,7 +47,7 @@ class StepRecorder(Recorder):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if self.paused or len(self.trace.ops) > _MAX_OPS:
+        if self.paused or len(self.trace.ops) > _MAX_OPS or self._is_bookkeeping(func, args):
             return func(*args, **(kwargs or {}))
         if func is Tensor.__bool__ and self.on_branch and self.op_of(args[0]).from_input:
             self.on_branch(sys._getframe(1))
@@ -63,6 +64,13 @@ class StepRecorder(Recorder):
         finally:
             for op in self.trace.ops[count:]:
                 op.value = None  # or every batch would stay in memory
+
+    def _is_bookkeeping(self, func: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+        """Work without gradients on tensors that no model made, such as the update of a moving average."""
+        if torch.is_grad_enabled() or func is torch.randperm:
+            return False
+        known = (self._ops.get(id(tensor)) for tensor in tensors_in([arg for arg in args if not isinstance(arg, dict)]))
+        return not any(entry and entry[0]() is not None and entry[1].kind is not Kind.PARAMETER for entry in known)
 
     def note_output(self, call: ModelCall, value: Tensor, like: Op | None, item: int) -> None:
         """`like` is the op that made the output, where the call itself was recorded."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import shlex
 from collections import defaultdict
@@ -164,15 +165,53 @@ class Project:
             p for p in self.files if p.suffix in CONFIG_SUFFIXES and not re.search("pyproject|normaudit", p.name)
         ]
         naming = [path for path in configs if name in self.text(path) and pattern.search(self.text(path))]
-        return naming or [path for path in configs if path.stem.lower() == name.lower()]
-
-    def is_documented(self, path: Path) -> bool:
-        return path.name in self._documented_names
+        return (
+            naming
+            or self._python_configs_naming(name)
+            or [path for path in configs if path.stem.lower() == name.lower()]
+        )
 
     @cached_property
-    def _documented_names(self) -> set[str]:
-        texts = (self.text(path) for path in self.files if path.suffix in (".sh", ".md"))
-        return {name for text in texts for name in re.findall(r"[\w.-]+\.(?:ya?ml|json|toml|py)\b", text)}
+    def python_configs(self) -> list[Outline]:
+        """Files that only assign values and inherit from others, as mmengine's do."""
+        return [outline for outline in self.readable if re.search(r"(?m)^_base_ =|^model = dict\(", outline.text)]
+
+    def _python_configs_naming(self, name: str) -> list[Path]:
+        naming = {
+            outline.path.name
+            for outline in self.python_configs
+            if f"'{name}'" in outline.text or f'"{name}"' in outline.text
+        }
+        whole = (o for o in self.python_configs if "_base_" in o.text and "_base_" not in o.path.parts)
+        return [o.path for o in whole if o.path.name in naming or naming & set(re.findall(r"[\w.-]+\.py", o.text))]
+
+    @cached_property
+    def training_configs(self) -> list[Path]:
+        data = (p for p in self.files if p.suffix in (".yaml", ".yml", ".json"))
+        in_folder = (p for p in data if re.search("conf|cfg|option", str(p.relative_to(self.root))))
+        whole = (o.path for o in self.python_configs if "_base_" in o.text and "_base_" not in o.path.parts)
+        return [*(path for path in in_folder if "batch" in self.text(path)), *whole]
+
+    def is_fragment(self, config: Path) -> bool:
+        """Whether another config includes it."""
+        return config.name in self._included_names
+
+    @cached_property
+    def _included_names(self) -> set[str]:
+        configs = (path for path in self.files if path.suffix in (".yaml", ".yml"))
+        return {name for p in configs for name in re.findall(r"[\w.-]+\.ya?ml\b", self.text(p)) if name != p.name}
+
+    def prominence(self, path: Path) -> float:
+        """0 for a file that the docs never name, and otherwise more the earlier they do."""
+        return 1 / self._documented_names.get(path.name, math.inf)
+
+    @cached_property
+    def _documented_names(self) -> dict[str, int]:
+        documents = sorted((path for path in self.files if path.suffix in (".sh", ".md")), key=lambda p: len(p.parts))
+        names = (
+            name for path in documents for name in re.findall(r"[\w.-]+\.(?:ya?ml|json|toml|py)\b", self.text(path))
+        )
+        return {name: position for position, name in enumerate(dict.fromkeys(names), 1)}
 
     def scripts_for(self, file: Path, name: str) -> list[Path]:
         """The scripts most likely to train `name` of `file`, best first."""
@@ -194,13 +233,22 @@ class Project:
             )
             evidence = (
                 mentions or configured or file.stem in words,
+                -len(script.parts) if configured and "train" in stem else -99,  # not a sub-project's copy
                 purpose > 1 and mentions,
                 bool(self._names_of(file, name) & words),
                 file.stem in words,
             )
             ranked.append(
                 (
-                    (for_training, *evidence, script.suffix == ".py", nearness(script, file)[0], purpose, -len(stem)),
+                    (
+                        for_training,
+                        *evidence,
+                        script.suffix == ".py",
+                        nearness(script, file)[0],
+                        purpose,
+                        -len(script.parts),
+                        -len(stem),
+                    ),
                     script,
                 )
             )

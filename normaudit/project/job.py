@@ -69,33 +69,24 @@ def plan_job(
     if not devices.value and len(counts) == 1 and None not in counts:
         devices = Fact(*next(iter(counts.items())))
     names = tuple(candidate.name for candidate in wanted if candidate.name)[:1] if steer else ()
-    configs = sorted(
-        (c for name in names for c in project.configs_naming(name)),
-        key=lambda c: (
-            nearness(c, script)[0],
-            project.is_documented(c),
-            nearness(c, script),
-            "train" in c.stem,
-            -len(c.name),
-        ),
-        reverse=True,
-    )
-    in_config_folder = (
-        p
-        for p in project.files
-        if p.suffix in (".yaml", ".yml", ".json") and re.search("conf|cfg|option", str(p.relative_to(project.root)))
-    )
-    any_config = max(
-        (p for p in in_config_folder if "batch" in project.text(p)),
-        key=lambda p: (
-            nearness(p, script)[0],
-            project.is_documented(p),
-            nearness(p, script),
-            "train" in str(p.relative_to(project.root)),
-            -len(p.name),
-        ),
-        default=None,
-    )
+    words = set(re.findall(r"[^\W_]+", " ".join([script.stem, *(commands[0][2] if commands else ())])))
+
+    def fitness(config: Path) -> tuple[object, ...]:
+        folders = config.relative_to(project.root).parts[:-1]
+        shared = len(words.intersection(folders) - {"config", "configs"})
+        near = nearness(config, script)
+        return (
+            near[0],
+            not project.is_fragment(config),
+            shared,
+            project.prominence(config),
+            near,
+            "train" in str(config.relative_to(project.root)),
+            -len(config.name),
+        )
+
+    configs = sorted((config for name in names for config in project.configs_naming(name)), key=fitness, reverse=True)
+    any_config = max(project.training_configs, key=fitness, default=None)
     alternatives = project.alternatives(wanted[0].file, names[0]) if names else {}
     place = Location(str(commands[0][0]), commands[0][1]) if commands else None
     steering = Steering(

@@ -99,7 +99,7 @@ class Outline:
 
     @cached_property
     def loads_by_name(self) -> bool:
-        return not self.words.isdisjoint(("import_module", "__import__", "instantiate", "LightningCLI"))
+        return not self.words.isdisjoint(("import_module", "__import__", "instantiate", "LightningCLI", "from_cfg"))
 
     @cached_property
     def defined_names(self) -> list[str]:

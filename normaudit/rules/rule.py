@@ -11,6 +11,7 @@ from normaudit.probe.examination import Examination
 from normaudit.remedies import Repair
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import batch_statistics
+from normaudit.trace.queries import computed_by
 from normaudit.trace.table import Kind, Trait
 
 Decides = Callable[[Examination], bool]
@@ -67,7 +68,9 @@ def returns_unread(*traits: Trait) -> Decides:
 
     def decides(examination: Examination) -> bool:
         ends = (op for op in examination.trace.of(Kind.SOFTMAX, Kind.ACTIVATION) if op.spec.traits & set(traits))
-        returned = filter(examination.is_returned, ends)
+        # Beside raw scores, a sigmoid bounds something else, such as a box.
+        has_scores = any(computed_by(op).kind in (Kind.LINEAR, Kind.CONV) for op in examination.trace.outputs)
+        returned = (op for op in ends if examination.is_returned(op) and not (has_scores and op.name == "sigmoid"))
         return any(all(use.spec.kind is not Kind.LOSS for use in examination.uses(op)) for op in returned)
 
     return decides

@@ -10,7 +10,7 @@ from normaudit.rules.init_advice import suited_init, used_init
 from normaudit.rules.rule import Hit, Rule, always, short
 from normaudit.trace.activations import is_gate, is_swish
 from normaudit.trace.graph import Op
-from normaudit.trace.queries import bias_of, fan_in, feeding_layers, producers, weights_of
+from normaudit.trace.queries import bias_of, downstream, fan_in, feeding_layers, producers, weights_of
 from normaudit.trace.table import Kind, Trait
 
 _WIDE_INPUT = 2.0  # standard deviation of a pre-activation that saturates without the help of a bias
@@ -54,13 +54,15 @@ def _is_intended(op: Op, examination: Examination) -> bool:
         )
     if is_swish(op) or op.name == "hardtanh" or not feeding_layers(op):
         return True
+    if all((stats := examination.stats(layer)) and stats.mean_square == 0 for layer in feeding_layers(op)):
+        return True  # its size comes from the model's own arithmetic, and not from any weight
     # A bias that holds a gate open, or starts a detector at a low prior.
     layer = feeding_layers(op)[-1]
     bias = bias_of(layer)
     by_design = (
         is_gate(op)
         or not any(other.weight for other in examination.trace.ops[op.index :] if other in examination.on_main_path)
-        or examination.is_returned(op)
+        or not any(other.weight for other in downstream(op))
     )
     biased = (op.source.kind is Kind.ADD and len(op.source.sources) == 1) or (
         bias is not None and examination.weights(bias).rms > 1

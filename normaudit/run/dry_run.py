@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from normaudit.adapters import accelerate, hub_models, hub_trainer, hydra, lightning, training, vision
+from normaudit.adapters import accelerate, hub_models, hub_trainer, hydra, lightning, mmengine, training, vision
 from normaudit.adapters.cluster import Cluster
 from normaudit.adapters.context import Context
 from normaudit.adapters.processes import follow_children
@@ -76,7 +76,7 @@ class DryRun:
         for part in (cluster, self.flags, scheduler, self.tensors):
             part.install(lasting)
         follow_children(scheduler, cluster)
-        for adapter in (accelerate, hub_models, hub_trainer, hydra, lightning, vision):
+        for adapter in (accelerate, hub_models, hub_trainer, hydra, lightning, mmengine, vision):
             adapter.install(Context(runtime, cluster, self.flags, self.checkpoints, lasting))
         with Patches() as patches, suppress(Finished):
             training.install_for_script(patches, runtime)
