@@ -7,7 +7,7 @@ the `Runtime` found under the builtin name `RUNTIME`. Lines and columns stay as 
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import TypeVar
 
 from normaudit.project.outline import Function, last_name, statements
@@ -20,8 +20,8 @@ Node = TypeVar("Node", bound=ast.AST)
 
 def instrument(tree: ast.Module, watched: Collection[str]) -> ast.Module:
     """`watched` names the functions whose calls and results the runtime wants to see."""
-    tree.body = _Rewriter(watched).block(tree.body, top=True)
-    return follow_placeholders(tree)
+    tree.body = _Rewriter(watched).block(follow_placeholders(tree).body, top=True)
+    return ast.fix_missing_locations(tree)
 
 
 def follow_placeholders(tree: Node) -> Node:
@@ -38,7 +38,7 @@ def follow_placeholders(tree: Node) -> Node:
 def guarded_lines(tree: ast.Module) -> list[tuple[int, int, frozenset[str]]]:
     """The line ranges of `try` bodies, each with the exception names that it handles."""
     ranges = []
-    for node in ast.walk(tree):
+    for node in _statements_in(tree):
         if isinstance(node, ast.Try) and node.handlers:
             kinds = [h.type for h in node.handlers if not isinstance(h.body[-1], ast.Raise)]
             listed = (part for kind in kinds for part in (kind.elts if isinstance(kind, ast.Tuple) else [kind]))
@@ -47,9 +47,16 @@ def guarded_lines(tree: ast.Module) -> list[tuple[int, int, frozenset[str]]]:
     return ranges
 
 
+def _statements_in(node: ast.AST) -> Iterator[ast.AST]:
+    for name in ("body", "handlers", "orelse", "finalbody", "cases"):
+        for part in getattr(node, name, ()):
+            yield part
+            yield from _statements_in(part)
+
+
 def _at(source: ast.AST, node: Node) -> Node:
-    """Gives a source position to every generated node that lacks one."""
-    return ast.fix_missing_locations(ast.copy_location(node, source))
+    """Its generated parts inherit the position, in one pass at the end."""
+    return ast.copy_location(node, source)
 
 
 def _runtime(name: str) -> ast.Attribute:

@@ -19,8 +19,8 @@ def call_with_placeholders(call: ast.Call, frame: FrameType, gap: Gap) -> Any:
     scope = {**frame.f_globals, **frame.f_locals}
 
     def run(node: ast.expr) -> Any:
-        tree = ast.fix_missing_locations(ast.Expression(copy.deepcopy(node)))
-        return eval(compile(follow_placeholders(tree), frame.f_code.co_filename, "eval"), scope)
+        tree = ast.fix_missing_locations(follow_placeholders(ast.Expression(copy.deepcopy(node))))
+        return eval(compile(tree, frame.f_code.co_filename, "eval"), scope)
 
     def named(value: Any, node: ast.expr) -> ast.expr:
         scope[name := f"{RUNTIME}{len(scope)}"] = value

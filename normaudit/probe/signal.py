@@ -55,7 +55,7 @@ def levels(trace: Trace, stats: dict[Op, Stats], restarts: Callable[[Op], bool])
         else:
             averaged = _averages(op) and before.reference and before.signal
             reference = (before.reference or 0) * signal / before.signal if averaged else before.reference
-            if reference and op.kind is Kind.CONV:
+            if reference and op.kind is Kind.CONV and op.weight:
                 reference *= _share_of_real_taps(op)
             found[op] = Level(signal, parent, reference, before.first_gain)
     return found

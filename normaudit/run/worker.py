@@ -62,6 +62,7 @@ def _blamed(error: BaseException) -> AuditError:
 def _show_traceback() -> None:
     if os.environ.get("NORMAUDIT_DEBUG"):
         traceback.print_exc()
+        sys.stderr.flush()
 
 
 def work(job: Job, project: Project | None, task: Task, pipe: Connection, scratch: str, threads: int) -> None:

@@ -120,5 +120,5 @@ def describe(error: BaseException) -> AuditError:
         return AuditError(error.message, error.location or location)
     if type(error) is NameError and location and (package := _imported_as(error.name, location.file)):
         return AuditError(f"the model needs {package}, whose import failed; install or repair it", location)
-    text = " ".join(str(error).split())[:300]
+    text = " ".join(re.sub(r"\x1b\[[\d;]*m", "", str(error)).split())[:300]
     return AuditError(f"{type(error).__name__}: {text}" if text else type(error).__name__, location)
