@@ -125,6 +125,9 @@ def _adapt_cli(context: Context, module: Any) -> None:
                 if flags.given and isinstance(error, SystemExit):
                     flags.error = AuditError("the script's LightningCLI rejects the arguments after `--`")
                     raise Finished from None
+                lightning_mock.Trainer.why = (
+                    error if isinstance(error, ImportError) else ValueError("LightningCLI rejects the config")
+                )
                 vars(cli).update(vars(lightning_mock.command_line(context, *args, **kwargs)))
 
         return construct

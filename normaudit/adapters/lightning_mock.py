@@ -100,6 +100,7 @@ def build_pretrained(context: Context, kind: Any, settings: dict[str, Any]) -> A
 
 class Trainer:
     context: ClassVar[Context]
+    why: ClassVar[str | Exception] = "lightning"  # is absent, unless the real one has failed
 
     def __init__(self, *args: Any, callbacks: Any = None, **settings: Any) -> None:
         self._normaudit_request = Request.read(self.context.cluster, settings)
@@ -119,7 +120,7 @@ class Trainer:
 
     def fit(self, model: Any, *args: Any, **kwargs: Any) -> None:
         if isinstance(model, nn.Module):
-            fit(self.context, self, "lightning", model, *args, **kwargs)
+            fit(self.context, self, self.why, model, *args, **kwargs)
         else:
             self.context.runtime.lose_training(model)
 
@@ -149,7 +150,8 @@ def fit(
     for hook in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
         attempt(getattr(module, hook, lambda: None))
     step = getattr(module, "training_step", module)
-    context.run_step(loader, lambda batch: step(batch, *[0] * (len(inspect.signature(step).parameters) - 1)))
+    count = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in inspect.signature(step).parameters.values())
+    context.run_step(loader, lambda batch: step(batch, *[0] * (count - 1)))
 
 
 def _has_hooks(owner: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -13,7 +14,8 @@ from torch.utils.data import DataLoader
 from normaudit.dryrun.placeholders import Placeholder, settings_in, with_settings
 from normaudit.dryrun.runtime import Runtime
 from normaudit.findings import AuditError, Evidence, Gap
-from normaudit.observe.events import OptimizerStep
+from normaudit.observe.events import BatchDrawn, LoaderMade, OptimizerStep
+from normaudit.trace import frames
 from normaudit.trace.example import tensors_in
 from normaudit.trace.unseen import gap_in, placeholders_in
 
@@ -55,6 +57,10 @@ def call_placeholder(runtime: Runtime, function: Placeholder, args: tuple[Any, .
     result = function._derived(function._path)
     result._gap = result._gap or gap_in([args, kwargs])
     result._loader = result._loader or next((p._loader for p in placeholders_in([args, kwargs]) if p._loader), None)
+    if name in ("view", "reshape") and len(args) > 1 and type(first) is int and first > 0 and not runtime.in_model:
+        # Absent data that the script cuts into rows itself is as good as a loader.
+        result._loader = LoaderMade(first, frames.user_location(sys._getframe(1)))
+        runtime.observer.log.append(BatchDrawn(result._loader, None))
     return with_settings(result, {**settings, **kwargs})
 
 

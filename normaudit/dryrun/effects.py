@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from normaudit.project.outline import Function, last_name
 
-_TRAINS = frozenset({"backward", "manual_backward", "fit", "Trainer", "LightningCLI"})
+_TRAINS = frozenset({"backward", "manual_backward", "zero_grad", "fit", "Trainer", "LightningCLI"})
 _INITS = frozenset(name for name in dir(nn.init) if name.endswith("_") and not name.startswith("_"))
 _IN_PLACE = frozenset(name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_"))
 _WRITES = _INITS | _IN_PLACE - {"requires_grad_"} | {"apply", "load_state_dict", "reset_parameters"}

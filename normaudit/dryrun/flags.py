@@ -68,6 +68,9 @@ class Flags:
             raise Finished
 
         patches.wrap(argparse.ArgumentParser, "parse_known_args", returning(parse_known_args))
+        # Arguments that a library generates can come to clash as it changes.
+        container = argparse._ActionsContainer
+        patches.set(container, "_handle_conflict_error", container._handle_conflict_resolve)
         patches.wrap(argparse.ArgumentParser, "error", returning(refuse))
 
     def _relax(self, action: argparse.Action) -> None:
@@ -134,7 +137,8 @@ class Flags:
                 return alternatives[default]
             if not default.islower() and default != name and default.lower() in (*alternatives, name.lower()):
                 return name
-        unset = default in (None, "") and not _STARTS_ELSEWHERE.search(action.dest)
+        is_absent = bool(_CONFIG_FILE.search(str(default))) and not self._exists(str(default))
+        unset = (default in (None, "") or is_absent) and not _STARTS_ELSEWHERE.search(action.dest)
         if not required and not unset:
             return None
         text = _value_in(self.steering.documented, action)

@@ -27,6 +27,10 @@ def _is_descriptor(file: Any) -> bool:
     return isinstance(file, int) and not isinstance(file, os.PathLike)  # a placeholder is both
 
 
+def _plain(path: Any) -> Any:
+    return os.fspath(path) if isinstance(path, os.PathLike) else path
+
+
 class _Redirected:
     """Passes for a built-in function: it has the same signature, and does not become a method inside a class."""
 
@@ -39,7 +43,7 @@ class _Redirected:
             return self._replacement(*args, **kwargs)
         except OSError as error:
             if error.filename is not None and args:
-                error.filename = os.fspath(args[0]) if isinstance(args[0], os.PathLike) else args[0]
+                error.filename = _plain(args[0])
             raise
 
 
@@ -155,12 +159,14 @@ class _Functions:
         )
 
     def listdir(self, path: Any = None) -> list[Any]:
-        if self._shadow.is_empty and (path is None or not _is_descriptor(path)):
+        path = _plain(path)
+        if self._shadow.is_empty:
             return real.listdir(path)
         names = self._shadow.names(self._folder(path))
         return list(map(os.fsencode, names)) if isinstance(path, bytes) else names
 
     def scandir(self, path: Any = None) -> Any:
+        path = _plain(path)
         if self._shadow.is_empty:
             return real.scandir(path)
         folder, prefix = self._folder(path), "" if _is_descriptor(path) else path or os.curdir

@@ -104,7 +104,7 @@ class Project:
             base = importer.parents[level - 1].joinpath(*filter(None, name.split(".")))
             return next((p for p in (base.parent / f"{base.name}.py", base / "__init__.py") if p.is_file()), None)
         options = [path for path in self._by_module_name.get(name, ()) if path != importer and path.suffix == ".py"]
-        return max(options, key=lambda path: nearness(path, importer), default=None)
+        return max(options, key=lambda path: (nearness(path, importer), path.stem != "__init__"), default=None)
 
     def imported_by(self, path: Path) -> set[Path]:
         if path not in self._imported:

@@ -11,7 +11,9 @@ from pathlib import Path
 
 from normaudit.project.files import parse, read_source
 
-TRAINS = re.compile(r"\.backward\(|\.fit\(|\bTrainer\b|_backward\(|\bLightningCLI\(|autograd\.grad\(|\.step\(\)")
+TRAINS = re.compile(
+    r"\.backward\(|\.fit\(|\bTrainer\b|_backward\(|\bLightningCLI\(|autograd\.grad\(|\.step\(\)|\.zero_grad\("
+)
 _WORD = re.compile(r"[^\W\d]\w*")
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+import[ \t]*(\([^)]*\)|.*)|import[ \t]+(.*))", re.MULTILINE)
 _DOCSTRING_OR_COMMENT = re.compile(r'"""[\s\S]*?"""|#.*')

@@ -37,6 +37,41 @@ SCRIPTS = {
         SMALL,
         [],
     ),
+    "counted_while": (
+        NET + STEP + "count, size = 0, 64\nwhile count < 5000:\n    if count == 3000:\n        size = 2\n"
+        "    step(net, size)\n    count += 1",
+        SMALL,
+        [],
+    ),
+    "scheduled": (
+        NET + FIT + "net, sizes = Net(), {0: 64, 20: 2, 28: 64}\nfor epoch in range(30):\n"
+        "    if epoch in sizes:\n        size = sizes[epoch]\n    fit(net, size)",
+        SMALL,
+        [],
+    ),
+    "squashed_in_the_loop": (
+        NET + FIT.replace("model(x)", "model(x).softmax(1)") + "fit(Net(), 64)",
+        {"double-squash"},
+        [],
+    ),
+    "absent_second_phase": (
+        NET
+        + FIT.replace("    optimizer =", "    data = list(open('absent'))\n    optimizer =")
+        + "net = Net()\nfit(net, 64)\nfit(net, 2)",
+        SMALL,
+        [],
+    ),
+    "by_autograd_grad": (
+        NET + "net = Net()\nfor _ in range(9):\n    loss = net(torch.randn(2, 3, 8, 8)).square().mean()\n"
+        "    for p, g in zip(net.parameters(), torch.autograd.grad(loss, net.parameters())):\n        p.data -= g",
+        SMALL,
+        [],
+    ),
+    "confident_only": (
+        NET + FIT + "net = Net()\nfit(net, 64)\nif (net(torch.randn(64, 3, 8, 8)) > 99).any():\n    fit(net, 2)",
+        set(),
+        ["a training step"],
+    ),
     "listed_sizes": (NET + FIT + "net = Net()\nfor size in (64, 64, 64, 32, 2):\n    fit(net, size)", SMALL, []),
     "frozen_in_time": (NET + FIT + "net = Net()\nfit(net, 64)\nnet.norm.eval()\nfit(net, 2)\nnet.train()", set(), []),
     "overwritten_later": (

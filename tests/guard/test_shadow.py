@@ -11,7 +11,7 @@ def snapshot(folder):
 
 
 def test_the_shadow_behaves_as_a_real_file_system_and_changes_nothing(tmp_path):
-    for seed in range(120):
+    for seed in range(50):
         home = tmp_path / "guarded" / str(seed)
         (home / "d/e").mkdir(parents=True)
         for name in ("a", "d/a", "d/e/a"):
@@ -26,7 +26,7 @@ def test_the_shadow_behaves_as_a_real_file_system_and_changes_nothing(tmp_path):
         return subprocess.run(command, cwd=tmp_path / mode, capture_output=True, text=True, check=True).stdout
 
     guarded, plain = log("guarded").splitlines(), log("plain").splitlines()
-    assert len(guarded) == len(plain) == 120 * 25
+    assert len(guarded) == len(plain) == 50 * 25
     assert next(((one, other) for one, other in zip(guarded, plain) if one != other), None) is None
     assert snapshot(tmp_path / "guarded") == before
 

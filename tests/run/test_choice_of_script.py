@@ -1,0 +1,41 @@
+"""Which script, flags and config a scan takes for the ones that train a model."""
+
+from programs import FIT, NET
+
+TRAIN = "from models import *\n" + FIT
+FLAGS = "import argparse, yaml\nparser = argparse.ArgumentParser()\nparser.add_argument('-c', '--config')\n"
+
+
+def test_a_smoke_test_in_the_model_file_is_not_the_training(repo):
+    smoke = "Model = Net\nif __name__ == '__main__':\n    Net()(torch.randn(64, 3, 8, 8)).sum().backward()\n"
+    repo.write("models.py", NET + smoke)
+    repo.write("train.py", TRAIN + "fit(Model(), 2)\n")
+    assert repo.scan("models.py:Net").setup("Net", "batch_size") == 2
+
+
+def test_the_documented_whole_config_is_chosen(repo):
+    repo.write("models.py", NET)
+    repo.write("train.py", TRAIN + FLAGS + "fit(Net(), yaml.safe_load(open(parser.parse_args().config))['batch'])\n")
+    repo.write("README.md", "It starts from base.yaml. Train with configs/published.yaml\n")
+    for name, text in {"base": "batch: 5", "a": "batch: 7", "published": "include: base.yaml\nbatch: 3"}.items():
+        repo.write(f"configs/{name}.yaml", text)
+    assert repo.scan("models.py").setup("Net", "batch_size") == 3
+
+
+def test_a_helpers_default_is_not_the_batch_size_and_a_reshape_is(repo):
+    repo.write("models.py", NET)
+    repo.write("store.py", "def pack(folder, batch=3000):\n    pass\n")
+    step = "net = Net()\noptimizer = torch.optim.Adam(net.parameters())\nnet(DATA).sum().backward()\noptimizer.step()\n"
+    script = "import store\nfrom models import Net\nvalues = open('absent').read()\n" + step
+    repo.write("train.py", script.replace("DATA", "values"))
+    scan = repo.scan("models.py")
+    assert (scan.status, scan.setup("Net", "batch_size")) == (2, None)
+    repo.write("train.py", script.replace("DATA", "values.view(4, 3, 8, 8)"))
+    assert repo.scan("models.py").setup("Net", "batch_size") == 4
+
+
+def test_a_detector_that_needs_targets_is_audited_on_its_inference_branch(repo):
+    forward = "def forward(self, x, targets=None):\n        assert not self.training or targets.boxes\n"
+    repo.write("models.py", NET.replace("def forward(self, x):\n", forward))
+    scan = repo.scan("models.py", "--batch-size", "2")
+    assert scan.alarms() == {"bn-small-batch"} and [g["missing"] for g in scan.model("Net")["gaps"]] == ["the loss"]
