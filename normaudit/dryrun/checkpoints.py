@@ -7,14 +7,13 @@ import os
 import re
 import sys
 from collections import OrderedDict
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.utils.model_zoo
-from torch import Tensor, nn
+from torch import nn
 
 from normaudit.dryrun.placeholders import Placeholder
 from normaudit.dryrun.runtime import Runtime
@@ -22,7 +21,7 @@ from normaudit.dryrun.snapshots import Snapshots
 from normaudit.findings import Evidence, Gap
 from normaudit.project.resuming import resumes_training
 from normaudit.trace import frames
-from normaudit.trace.example import tensors_in
+from normaudit.trace.example import map_tensors, tensors_in
 from normaudit.trace.origins import Init, note_init, site_of
 from normaudit.trace.patching import Patches, returning
 
@@ -76,10 +75,10 @@ def mark_pretrained(module: nn.Module, partial: bool = False) -> None:
             note_init(parameter, init)
 
 
-def _copied(contents: Any, copy_tensor: Callable[[Tensor], Tensor]) -> Any:
+def _copied(contents: Any) -> Any:
     """torch's own deep copy would lose what is known of each tensor's init, and write out a deferred one."""
     held = tensors_in(contents.state_dict(keep_vars=True) if isinstance(contents, nn.Module) else contents)
-    memo = {id(t): copy_tensor(t) for t in held if not isinstance(t, nn.Parameter)}
+    memo = {id(t): t.clone() for t in held if not isinstance(t, nn.Parameter)}
     try:
         return copy.deepcopy(contents, memo)
     except (TypeError, RuntimeError):  # it holds a lock, or a result with a gradient
@@ -118,7 +117,7 @@ class Checkpoints:
         def torch_load(f: Any, *args: Any, **kwargs: Any) -> Any:
             file = f
             if (number := _receipt_in(file)) is not None:
-                return _copied(self._saved[number], Tensor.clone)
+                return _copied(self._saved[number])
             if hasattr(type(file), "read"):
                 return read(file, *args, **kwargs)
             if not os.path.isfile(os.fspath(file)) and self.runtime.is_expected(FileNotFoundError()):
@@ -149,7 +148,7 @@ class Checkpoints:
             with nullcontext(f) if hasattr(type(f), "write") else open(f, "wb") as stream:
                 stream.write(_RECEIPT + b"%08d" % len(self._saved))
             with self.runtime.observer.recorder.pause():
-                self._saved.append(_copied(obj, self.snapshots.frozen_copy))
+                self._saved.append(map_tensors(self.snapshots.frozen_copy, obj))
 
         def hub_load(repo_or_dir: str, model: str, *args: Any, **kwargs: Any) -> Any:
             if not repo_or_dir.startswith("pytorch/vision"):

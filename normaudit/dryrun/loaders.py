@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, Subset
@@ -52,6 +52,8 @@ class Loaders:
         def construct(loader: Any, *args: Any, **kwargs: Any) -> None:
             given = signature.bind_partial(loader, *args, **kwargs).arguments
             try:
+                if isinstance(given.get("dataset"), Sized) and not len(given["dataset"]):
+                    raise LookupError("the data set is empty")
                 start(loader, *args, **kwargs)
             except Exception as error:  # noqa: BLE001  (a sampler asks the user's data set for its length)
                 size = getattr(given.get("batch_sampler"), "batch_size", None) or given.get("batch_size", 1)

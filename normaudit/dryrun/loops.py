@@ -233,7 +233,8 @@ class Loops:
         if (called or self.cuts > start.cuts) and not (warming_up and not failed and self._may_train(frame)):
             return _EVALUATION_TURNS if self.cuts == start.cuts or self._may_train(frame) else 1
         if failed:
-            return _MAX_IDLE_TURNS if torch.is_grad_enabled() else _EVALUATION_TURNS
+            is_idle = torch.is_grad_enabled() and not (self._is_training() and self._may_train(frame))
+            return _MAX_IDLE_TURNS if is_idle else _EVALUATION_TURNS
         return _MAX_TURNS
 
     def _note_cut(self, start: _Tally, site: object, frame: FrameType) -> None:

@@ -22,7 +22,7 @@ from normaudit.dryrun.loops import ENDLESS, Loops, Turn, note_members
 from normaudit.dryrun.placeholders import Placeholder, PlaceholderFloat, UnstatedCount, placeholder_for
 from normaudit.dryrun.retry import call_with_placeholders
 from normaudit.dryrun.skips import Skips, gap_for
-from normaudit.findings import AuditError, Gap
+from normaudit.findings import AuditError, Evidence, Gap
 from normaudit.observe.events import Skipped
 from normaudit.observe.observer import Observer
 from normaudit.project.files import parse, read_source
@@ -173,7 +173,7 @@ class Runtime:
     def missing(self, path: str) -> Any:
         """Stands for an import or a definition that failed or was withheld."""
         package, error = path.lstrip(".").split(".")[0], sys.exc_info()[1]
-        if isinstance(error, ImportError) and package in sys.modules and "." not in path:
+        if isinstance(error, ImportError) and sys.modules.get(package) and "." not in path:
             return sys.modules[package]
         if error is None and package == "torch" == path:
             return torch
@@ -200,6 +200,11 @@ class Runtime:
                 if function is int and isinstance(value, int)
                 else Placeholder("size", value=result, gap=value._gap)
             )
+        if function is len and not result and isinstance(value, torch.utils.data.Dataset):  # its files are absent
+            empty = Gap(
+                Evidence.STEP, "the data set is empty", frames.user_location(sys._getframe(1)), "put its files there"
+            )
+            return Placeholder("size", gap=self.absent_file or empty)
         is_unstated = isinstance(value, UnstatedCount) or (type(value) is str and value == UNSTATED_WORLD_SIZE)
         return UnstatedCount() if is_unstated and function is int else result
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from normaudit.observe.events import ModelCall
 from normaudit.trace.origins import Init, init_of, inits_pinned
+from normaudit.trace.state import has_plain_state
 
 _CONTAINERS = ("_parameters", "_buffers", "_modules")
 
@@ -27,8 +28,13 @@ class _Weight:
 class Snapshot:
     """Holds references. Values are copied only if something is about to overwrite them."""
 
-    def __init__(self, models: Iterable[nn.Module]) -> None:
-        modules = dict.fromkeys(module for model in models for module in model.modules())
+    def __init__(self, models: Iterable[nn.Module], recurse: bool = True) -> None:
+        modules = dict.fromkeys(
+            module
+            for model in models
+            for module in (model.modules() if recurse else [model])
+            if has_plain_state(module)
+        )
         self._attributes = {m: vars(m) | {name: vars(m)[name].copy() for name in _CONTAINERS} for m in modules}
         parameters = (p for m in modules for p in m._parameters.values() if p is not None)
         self.weights = {
@@ -37,7 +43,7 @@ class Snapshot:
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        now = Snapshot(self._attributes)
+        now = Snapshot(self._attributes, recurse=False)
         self._apply()
         try:
             with inits_pinned({parameter: weight.init for parameter, weight in self.weights.items()}):
@@ -67,7 +73,7 @@ class Snapshots:
         key = call.module, call.stack, call.rows, tuple(call.modes.items()), call.trainable, call.inits
         if key not in self._taken:
             holders = [model for model in self._others() if call.module in set(model.modules())]
-            self._taken[key] = Snapshot(m for m in (call.module, *holders) if isinstance(m._modules, dict))
+            self._taken[key] = Snapshot([call.module, *holders])
             for weight in self._taken[key].weights.values():
                 self._share(weight)
         return self._taken[key]

@@ -29,6 +29,6 @@ def install(scratch: str) -> Tracker:
     kernel.confine(scratch)
     redirect_file_functions(shadow)
     native.redirect(shadow)
-    audit_hook.install(scratch)
+    audit_hook.install(scratch, tracker)
     tracker.install()
     return tracker

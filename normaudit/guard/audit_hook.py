@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Any
 
+from normaudit.guard.dependencies import EVENTS, Tracker
 from normaudit.guard.shadow import WRITE_FLAGS, Refused, is_within
 
 # The arguments that name a changed path. Redirected functions pass only paths in the scratch folder.
@@ -29,12 +30,19 @@ _REFUSALS = {
 }
 
 
-def install(scratch: str) -> None:
+def install(scratch: str, tracker: Tracker) -> None:
+    """One hook serves the tracker too, since Python calls each hook for every `id()`."""
+    watched = frozenset({*EVENTS, *_REFUSALS, *_CHANGES_PATHS})
+
     def check(path: Any) -> None:
         if not (isinstance(path, int) or path == os.devnull or is_within(os.path.abspath(os.fsdecode(path)), scratch)):
             raise Refused(f"a scan does not change files ({path})")
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
+        if event not in watched:
+            return
+        if event in EVENTS:
+            tracker.note_event(event, args)
         if event == "open":
             if args[2] & WRITE_FLAGS:
                 check(args[0])

@@ -19,6 +19,7 @@ _TRACKED_PACKAGES = frozenset(
     "matplotlib kiwisolver contourpy fontTools".split()
 )
 _UNTRACKED_STANDARD_MODULES = ("_dbm", "_gdbm")
+EVENTS = ("open", "os.listdir", "os.scandir", "ctypes.dlopen")
 _MACHINE_STATE = ("/proc/", "/sys/", "/dev/")
 _EXTENSIONS = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 
@@ -47,12 +48,12 @@ class Tracker:
             return iterate(variables)
 
         environment.__getitem__, environment.__iter__ = noting_lookup, noting_iteration
-        sys.addaudithook(self._audit)
 
-    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+    def note_event(self, event: str, args: tuple[Any, ...]) -> None:
+        """One of `EVENTS`."""
         if event == "ctypes.dlopen":
             self.found.repeatable = self.found.repeatable and not _is_for_user()
-        elif event in ("open", "os.listdir", "os.scandir") and not isinstance(args[0], int):
+        elif not isinstance(args[0], int):
             # A folder that the import system lists counts only for the modules in it.
             skipped = args[2] & WRITE_FLAGS if event == "open" else _is_importer(sys._getframe(1))
             path = os.path.abspath(os.fsdecode(args[0] or os.curdir))

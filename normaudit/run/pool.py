@@ -12,7 +12,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
@@ -43,9 +43,7 @@ class Running:
     busy_with: Candidate | None = None
     calls: int = 0
     since: float = field(default_factory=time.monotonic)  # its last message
-    spent: Counter[Candidate | None] = field(
-        default_factory=Counter
-    )  # before that, in milliseconds; None is the script
+    spent: dict[Candidate | None, float] = field(default_factory=lambda: defaultdict(float))  # None is the script
 
 
 def cores() -> int:
@@ -123,14 +121,14 @@ def _receive(worker: Running) -> Message:
         how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
         return Crashed(f"its code ended the process ({how})")
     now = time.monotonic()
-    worker.spent[worker.busy_with] += round(1000 * (now - worker.since))
+    worker.spent[worker.busy_with] += now - worker.since
     worker.since = now
     if isinstance(message, Busy):
         worker.busy_with = message.candidate
     elif isinstance(message, Called):
         worker.calls = message.count
     elif isinstance(message, Progress | Settled):  # the next stage of a profile or fix, or the next model of one name
-        del worker.spent[worker.busy_with]
+        worker.spent[worker.busy_with] = 0
     return message
 
 
@@ -138,7 +136,7 @@ def _over_limit(worker: Running, limits: Limits) -> Crashed | None:
     import psutil
 
     silence = time.monotonic() - worker.since
-    if worker.spent[worker.busy_with] / 1000 + silence > limits.seconds:
+    if worker.spent[worker.busy_with] + silence > limits.seconds:
         return Crashed(f"it was still running after {limits.seconds:g} s; --timeout raises the limit")
     allowed = limits.gigabytes or 0.75 * psutil.virtual_memory().total / 1e9
     with contextlib.suppress(psutil.Error):

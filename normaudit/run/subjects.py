@@ -248,6 +248,12 @@ class Subjects:
             cause = construction.errors.get(candidate) or frames.describe(raised)
             advice = "; --arg name=value sets its arguments" * bool(candidate.needs_arguments or candidate.module)
             error = AuditError(f"it could not be built ({cause.message}){advice}", cause.location)
+            if (
+                inherited and inherited.location != cause.location
+            ):  # the script's arguments would have been the right ones
+                error = AuditError(
+                    f"its script did not build it ({inherited.cause}); {inherited.remedy}", inherited.location
+                )
         else:
             if models := construction.instances.get(candidate):
                 return self._hand_over(candidate, models[-1:], inherited)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import random
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -38,6 +39,11 @@ def seeded(seed: int = 0) -> Iterator[None]:
             generator.set_state(state)
 
 
+def has_plain_state(module: nn.Module) -> bool:
+    """TorchScript and tensordict keep parameters in containers of their own, which cannot be copied and put back."""
+    return all(type(vars(module).get(name)) in (dict, OrderedDict) for name in _CONTAINERS)
+
+
 @contextmanager
 def preserved(model: nn.Module) -> Iterator[None]:
     """Undoes changes to modes, attributes and buffers, and the rebinding of parameters' data.
@@ -48,7 +54,7 @@ def preserved(model: nn.Module) -> Iterator[None]:
     data = [(p, p.data) for p in model.parameters() if not nn.parameter.is_lazy(p)]
     spares: dict[int, torch.Tensor] = {}
     for module in model.modules():
-        if isinstance(module, torch.jit.ScriptModule):
+        if not has_plain_state(module):
             continue
         attributes = vars(module)
         saved.append((attributes, attributes.copy()))

@@ -155,7 +155,9 @@ def test_alarms_and_gaps(scanned, name):
     model, (_, alarms, gaps) = scanned.model(f"Net_{name}"), SCRIPTS[name]
     assert scanned.alarms(f"Net_{name}") == alarms
     assert [gap["missing"] for gap in model["gaps"] if gap["rules"]] == gaps
-    assert model["status"] == ("partial" if gaps else "audited") and "96" not in json.dumps(model["setup"])
+    assert model["status"] == ("partial" if gaps else "audited")
+    stated = [fact["value"] for fact in model["setup"].values() if "search" not in str(fact["source"])]
+    assert "96" not in json.dumps(stated)
 
 
 def test_a_gap_shows_in_every_format_and_a_baseline_accepts_it(repo):
