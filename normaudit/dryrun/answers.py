@@ -168,7 +168,7 @@ class Answers:
             if not lacking:
                 materialize_lazy(module, example)
                 example, trace = fit(module, example, run, smallest=True)
-            if trace.error is not None and self.wanted(module) and event.grad_enabled:
+            if trace.error is not None and (parts or self.wanted(module)) and event.grad_enabled:
                 names = [parameter.name for parameter in parameters_of(module, call.method)]
                 example = _search(module, call.method, dict(zip(names, call.args)) | call.kwargs)
                 materialize_lazy(module, example)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -137,6 +138,7 @@ class Code:
         self._trees: dict[str, ast.Module] = {}
         self._functions: dict[str, list[ast.AST]] = defaultdict(list)
         self._methods: dict[str, list[ast.AST]] = defaultdict(list)
+        self._standard_modules: set[str] = set()
         self._statements: dict[tuple[str, int], Statement | None] = {}
 
     def _index(self) -> None:
@@ -154,6 +156,8 @@ class Code:
             elif isinstance(node, Function):
                 table[node.name].append(node)
                 self._add(node.body, self._functions)
+            elif isinstance(node, ast.Import):
+                self._standard_modules |= {a.asname or a.name for a in node.names if a.name in sys.stdlib_module_names}
             else:
                 self._add(_inside(node), table)
 
@@ -164,8 +168,10 @@ class Code:
         names: set[str] = set()
         while waiting:
             node = waiting.pop()
-            variables, attributes, called = _mentions(node)
+            variables, attributes, calls = _mentions(node)
             names |= variables | attributes
+            # `subprocess.run` is not the user's `run`.
+            called = {name for owner, name in calls if owner not in self._standard_modules}
             # `train` and `forward` are nearly always torch's, except where a script's own statement calls them.
             own = called if node in nodes else {name for name in called if not hasattr(nn.Module, name)}
             fresh = {found for name in variables | own for found in self._functions.get(name, ())}
@@ -215,15 +221,15 @@ def _inside(node: ast.stmt) -> list[ast.stmt]:
 
 
 @cache
-def _mentions(node: ast.AST) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
-    """Its variables, its attributes, and those of them that it calls or starts as a thread."""
+def _mentions(node: ast.AST) -> tuple[frozenset[str], frozenset[str], frozenset[tuple[str, str]]]:
+    """Its variables, its attributes, and the owner and name of whatever it calls or starts as a thread."""
     parts = list(ast.walk(node))
     calls = [part for part in parts if isinstance(part, ast.Call)]
     return (
         frozenset(part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load)),
         frozenset(part.attr for part in parts if isinstance(part, ast.Attribute)),
         frozenset(
-            last_name(one)
+            (one.value.id if isinstance(one, ast.Attribute) and isinstance(one.value, ast.Name) else "", last_name(one))
             for call in calls
             for one in (call.func, *(k.value for k in call.keywords if k.arg == "target"))
         ),

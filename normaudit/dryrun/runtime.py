@@ -21,7 +21,7 @@ from normaudit.dryrun.instrument import RUNTIME, guarded_lines, instrument
 from normaudit.dryrun.loops import ENDLESS, Loops, Turn, note_members
 from normaudit.dryrun.placeholders import Placeholder, PlaceholderFloat, UnstatedCount, placeholder_for
 from normaudit.dryrun.retry import call_with_placeholders
-from normaudit.dryrun.skips import Skips, gap_for
+from normaudit.dryrun.skips import ABOUT_PLACEHOLDERS, Skips, gap_for
 from normaudit.findings import AuditError, Evidence, Gap
 from normaudit.observe.events import Skipped
 from normaudit.observe.observer import Observer
@@ -128,7 +128,7 @@ class Runtime:
         self.loops.lost_data = self.loops.lost_data or not isinstance(error, ImportError)
         if len(self.errors_seen) < 200:
             self.errors_seen.append(frames.describe(error))
-        if isinstance(error, FileNotFoundError | ConnectionError):
+        if isinstance(error, FileNotFoundError | ConnectionError) and not ABOUT_PLACEHOLDERS.search(str(error)):
             self.absent_file = gap_for(error)
         has_effects = not isinstance(error, SystemExit | ImportError)
         self.last_gap = self.skips.note(frame, gap_for(error), has_effects=has_effects) if frame else gap_for(error)

@@ -22,7 +22,7 @@ from normaudit.trace.origins import Init, init_of, note_init
 from normaudit.trace.unseen import gap_in
 
 _MAX_PER_LINE = 3
-_ABOUT_PLACEHOLDERS = re.compile(rf"Placeholder|(?<![\w.]){SIZE}(?!\w)")  # such an error only follows from another
+ABOUT_PLACEHOLDERS = re.compile(rf"Placeholder|(?<![\w.]){SIZE}(?!\w)")  # such an error only follows from another
 _PACKAGES = {
     "cv2": "opencv-python",
     "PIL": "pillow",
@@ -67,7 +67,7 @@ class Skips:
     def note(self, frame: FrameType, gap: Gap, failed: bool = True, has_effects: bool = True) -> Gap:
         """Gives the first cause: that of a placeholder which the statement met, or else its own."""
         stack = frames.user_stack(frame)
-        if failed and not _ABOUT_PLACEHOLDERS.search(gap.cause):
+        if failed and not ABOUT_PLACEHOLDERS.search(gap.cause):
             self._latest_cause = gap if has_effects or not self._latest_cause else self._latest_cause
         elif failed:
             gap = self._latest_cause or replace(gap, cause="it needs a value from a library that a scan does not run")

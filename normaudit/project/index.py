@@ -193,8 +193,8 @@ class Project:
         return [*(path for path in in_folder if "batch" in self.text(path)), *whole]
 
     def is_fragment(self, config: Path) -> bool:
-        """Whether another config includes it."""
-        return config.name in self._included_names
+        """Whether another config includes it, and it includes none."""
+        return config.name in self._included_names and not re.search(r"\.ya?ml\b", self.text(config))
 
     @cached_property
     def _included_names(self) -> set[str]:

@@ -61,6 +61,11 @@ SCRIPTS = {
         SMALL,
         [],
     ),
+    "refused_command_named_like_the_training": (
+        NET + STEP + "import subprocess\ndef run():\n    step(net, 64)\nsubprocess.run(['git', 'status'])\nrun()",
+        set(),
+        [],
+    ),
     "by_autograd_grad": (
         NET + "net = Net()\nfor _ in range(9):\n    loss = net(torch.randn(2, 3, 8, 8)).square().mean()\n"
         "    for p, g in zip(net.parameters(), torch.autograd.grad(loss, net.parameters())):\n        p.data -= g",
