@@ -74,6 +74,7 @@ def _adapt_trainer(context: Context, library: Any) -> None:
     def short(start: Callable[..., None]) -> Callable[..., None]:
         def construct(trainer: Any, **settings: Any) -> None:
             trainer._normaudit_request = Request.read(context.cluster, settings)
+            trainer._normaudit_is_dated = not settings.keys() <= inspect.signature(start).parameters.keys()
             own = {"callbacks": [*_callbacks(settings.get("callbacks")), ShortRun()], "logger": silent_logger()}
             start(trainer, **_accepted(start, settings | _ON_ONE_DEVICE | _SHORT_RUN | own))
 
@@ -86,6 +87,8 @@ def _adapt_trainer(context: Context, library: Any) -> None:
                     raise error
                 lightning_mock.fit(context, trainer, error, model, *args, **kwargs)
 
+            if trainer._normaudit_is_dated and isinstance(model, nn.Module):
+                model.train()  # as did the Lightning that knew the script's keywords
             context.with_fallback(lambda: fit(trainer, model, *args, **kwargs), mock_fit)
 
         return short_fit

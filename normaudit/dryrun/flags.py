@@ -139,7 +139,9 @@ class Flags:
                 return name
         is_absent = bool(_CONFIG_FILE.search(str(default))) and not self._exists(str(default))
         unset = (default in (None, "") or is_absent) and not _STARTS_ELSEWHERE.search(action.dest)
-        if not required and not unset:
+        # A script works out a number left unset from its other defaults, which one command of several would not fit.
+        is_derived = action.type in (int, float) and len(set(self.steering.commands)) > 1
+        if not required and (is_derived or not unset):
             return None
         text = _value_in(self.steering.documented, action)
         if text and not re.search(r"[$<\[{]", text) and (not names_config or self._exists(text)):

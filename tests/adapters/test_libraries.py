@@ -41,6 +41,7 @@ SCRIPTS = {
         {"bn-small-batch"},
     ),
     "old_keywords": (TASK + "L.Trainer(gpus=8, sync_batchnorm=True).fit(Net(), loader(2))", 2, 8, set()),
+    "old_modes": (TASK + "L.Trainer(gpus=1).fit(Net().eval(), loader(2))", 2, 1, {"bn-small-batch"}),
     "absent_data": (TASK + "pairs = list(open('absent'))\nL.Trainer().fit(Net(), loader(4))", 4, 1, {"bn-small-batch"}),
     "fabric": (
         "import lightning as L\n"

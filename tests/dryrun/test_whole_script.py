@@ -203,6 +203,13 @@ def test_a_launch_script_is_used_and_a_readme_example_is_named(repo):
     assert repo.scan().setup("Net", "batch_size") == 2
 
 
+def test_a_number_that_the_script_works_out_is_not_taken_from_one_of_several_commands(repo):
+    flags = "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('-b', type=int)\n"
+    repo.write("train.py", NET + FIT + flags + "fit(Net(), parser.parse_args().b or 2)\n")
+    repo.write("run.sh", "python train.py -b 64\npython train.py -b 128\n")
+    assert repo.scan().setup("Net", "batch_size") == 2
+
+
 def test_fix_repairs_the_phase_that_needs_it(repo):
     repo.write("train.py", NET + FIT + "net = Net()\nfit(net, 64)\nfit(net, 2)\n")
     assert repo.scan().model("Net")["later_phases"][0]["batch_size"]["value"] == 2
