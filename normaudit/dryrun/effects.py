@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -138,28 +139,45 @@ class Code:
         self._trees: dict[str, ast.Module] = {}
         self._functions: dict[str, list[ast.AST]] = defaultdict(list)
         self._methods: dict[str, list[ast.AST]] = defaultdict(list)
-        self._standard_modules: set[str] = set()
+        self._homes: dict[ast.AST, str] = {}  # the module that defines each function
+        self._imported: dict[str, set[str]] = defaultdict(set)  # what each name stands for, in any file
         self._statements: dict[tuple[str, int], Statement | None] = {}
 
     def _index(self) -> None:
         for file in [file for file in self.sources if file not in self._trees]:
             self._trees[file] = ast.parse(self.sources[file])
             self._statements.clear()
-            self._add(self._trees[file].body, self._functions)
+            self._add(self._trees[file].body, self._functions, file)
 
-    def _add(self, body: list[ast.stmt], table: dict[str, list[ast.AST]]) -> None:
+    def _add(self, body: list[ast.stmt], table: dict[str, list[ast.AST]], file: str) -> None:
         for node in body:
             if isinstance(node, ast.ClassDef):
                 methods = (part for part in node.body if isinstance(part, Function))
                 self._functions[node.name] += [part for part in methods if part.name in ("__init__", "__call__")]
-                self._add(node.body, self._methods)
+                self._add(node.body, self._methods, file)
             elif isinstance(node, Function):
                 table[node.name].append(node)
-                self._add(node.body, self._functions)
-            elif isinstance(node, ast.Import):
-                self._standard_modules |= {a.asname or a.name for a in node.names if a.name in sys.stdlib_module_names}
+                self._homes[node] = file
+                self._add(node.body, self._functions, file)
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                for alias in node.names:
+                    module = alias.name.rpartition(".")[2]
+                    self._imported[alias.asname or module].add(module)
             else:
-                self._add(_inside(node), table)
+                self._add(_inside(node), table, file)
+
+    def _callees(self, owner: str | None, name: str) -> list[ast.AST]:
+        """`subprocess.run`, `callbacks.run` and `val.run` are not the `run` of train.py."""
+        functions = self._functions.get(name, [])
+        if owner is None:
+            return functions
+        modules = self._imported.get(owner, set())
+        if modules & sys.stdlib_module_names:
+            return []
+        inside = [
+            f for f in functions if f not in self._homes or modules & set(Path(self._homes[f]).with_suffix("").parts)
+        ]
+        return inside + self._methods.get(name, [])
 
     def names_behind(self, nodes: list[ast.stmt]) -> frozenset[str]:
         self._index()
@@ -170,12 +188,10 @@ class Code:
             node = waiting.pop()
             variables, attributes, calls = _mentions(node)
             names |= variables | attributes
-            # `subprocess.run` is not the user's `run`.
-            called = {name for owner, name in calls if owner not in self._standard_modules}
             # `train` and `forward` are nearly always torch's, except where a script's own statement calls them.
-            own = called if node in nodes else {name for name in called if not hasattr(nn.Module, name)}
-            fresh = {found for name in variables | own for found in self._functions.get(name, ())}
-            fresh |= {found for name in own for found in self._methods.get(name, ())}
+            own = {(owner, name) for owner, name in calls if node in nodes or not hasattr(nn.Module, name)}
+            fresh = {found for name in variables for found in self._callees(None, name)}
+            fresh |= {found for owner, name in own for found in self._callees(owner, name)}
             waiting += fresh - seen
             seen |= fresh
         return frozenset(names)
@@ -222,15 +238,16 @@ def _inside(node: ast.stmt) -> list[ast.stmt]:
 
 @cache
 def _mentions(node: ast.AST) -> tuple[frozenset[str], frozenset[str], frozenset[tuple[str, str]]]:
-    """Its variables, its attributes, and the owner and name of whatever it calls or starts as a thread."""
+    """Its variables, its attributes, and the owner and name of each method that it calls or starts as a thread."""
     parts = list(ast.walk(node))
     calls = [part for part in parts if isinstance(part, ast.Call)]
     return (
         frozenset(part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load)),
         frozenset(part.attr for part in parts if isinstance(part, ast.Attribute)),
         frozenset(
-            (one.value.id if isinstance(one, ast.Attribute) and isinstance(one.value, ast.Name) else "", last_name(one))
+            (last_name(one.value), one.attr)
             for call in calls
             for one in (call.func, *(k.value for k in call.keywords if k.arg == "target"))
+            if isinstance(one, ast.Attribute)
         ),
     )

@@ -22,6 +22,7 @@ _CONFIG_FLAG = re.compile(r"config|cfg|^opt$|yaml|hparams|^conf$|^c$")
 _DISTRIBUTED_FLAG = re.compile(r"distributed|ddp|world_size|^rank$|sync_?bn")
 _HAVE_ADAPTERS = ("hydra", "hydra._internal", "jsonargparse")
 _STARTS_ELSEWHERE = re.compile(r"resum|checkpoint|ckpt|weights|pretrain|load|eval|test")
+_NOT_LITERAL = re.compile(r"[$<\[{]")  # a shell variable, or a blank to fill in
 _CONFIG_FILE = re.compile(r"\.(ya?ml|json|toml)$")
 
 
@@ -33,11 +34,12 @@ class Flags:
     error: AuditError | None = None
     _launched: dict[str, str] = field(default_factory=dict)  # what the launch command sets differently
     _followed: bool = False
+    _departs: bool = False  # the launch command gives values that the defaults, which are used, do not
 
     @property
     def launch(self) -> Fact:
         note = "used" if self._followed else "not used, since it is one example; pass it after -- to scan with it"
-        flags = " ".join(f"{flag} {value}" for flag, value in self._launched.items())
+        flags = " ".join(f"{flag} {value}".strip() for flag, value in self._launched.items())
         return Fact(flags, self.steering.documented_at, note) if flags else Fact()
 
     def install(self, patches: Patches) -> None:
@@ -49,6 +51,9 @@ class Flags:
                 for frame in itertools.islice(frames.walk(sys._getframe(1)), 3)
             ):
                 return parse(parser, args, namespace)
+            for action in parser._actions:
+                self._follow_launch_command(action)
+                self._compare_with_launch_command(action)
             for action in parser._actions:
                 self._relax(action)
             for group in parser._mutually_exclusive_groups:
@@ -74,8 +79,6 @@ class Flags:
         patches.wrap(argparse.ArgumentParser, "error", returning(refuse))
 
     def _relax(self, action: argparse.Action) -> None:
-        self._follow_launch_command(action)
-        self._compare_with_launch_command(action)
         if isinstance(action, argparse._SubParsersAction) or action.nargs in (0, argparse.REMAINDER):
             return
         required, many = action.required and action.nargs != "*", action.nargs in ("+", "*")
@@ -100,17 +103,29 @@ class Flags:
                 action.default = self.assumed[flag] = value
 
     def _compare_with_launch_command(self, action: argparse.Action) -> None:
-        """A number that every launch script passes is the project's real setting. Others are only named."""
-        if action.type not in (int, float) or action.nargs or action.default is None or self.given:
+        """A project's only launch script holds its real settings. Of other commands, the numbers are only named."""
+        flags, words = set(action.option_strings), self.steering.documented
+        if self.given or not flags or self.assumed.keys() & flags or action.default in (None, argparse.SUPPRESS):
             return
-        if not action.option_strings or self.assumed.keys() & set(action.option_strings):
+        is_only = self.steering.is_scripted and len(set(self.steering.commands)) == 1
+        is_number = action.type in (int, float)
+        if not is_number and _STARTS_ELSEWHERE.search(action.dest):
             return
-        values = [_value_in(words, action) for words in self.steering.commands]
-        with suppress(ValueError):  # a shell variable, say
-            if values and values[0] and (value := action.type(values[0])) != action.default:
-                self._followed = self.steering.is_scripted and len(set(self.steering.commands)) == 1
-                self._launched[action.option_strings[-1]] = values[0]
-                action.default = value if self._followed else action.default
+        texts = _values_in(words, action)
+        if not flags.intersection(_split(words)) or any(_NOT_LITERAL.search(text) for text in texts):
+            return
+        with suppress(ValueError, TypeError, argparse.ArgumentTypeError):
+            values = [action.type(text) if callable(action.type) else text for text in texts]
+            is_list = action.nargs not in (None, "?")
+            value = action.const if not values else values if is_list else values[0]
+            if value is None or value == action.default:
+                return
+            if is_only:
+                self._followed, action.default = True, value
+            elif values:
+                self._departs = True
+            if is_only or is_number:
+                self._launched[action.option_strings[-1]] = " ".join(texts)
 
     def _exists(self, config: str) -> bool:
         """A script may search the project for a bare name."""
@@ -139,12 +154,12 @@ class Flags:
                 return name
         is_absent = bool(_CONFIG_FILE.search(str(default))) and not self._exists(str(default))
         unset = (default in (None, "") or is_absent) and not _STARTS_ELSEWHERE.search(action.dest)
-        # A script works out a number left unset from its other defaults, which one command of several would not fit.
-        is_derived = action.type in (int, float) and len(set(self.steering.commands)) > 1
+        # A script works out a number left unset from its other defaults, which such a command's would not fit.
+        is_derived = action.type in (int, float) and self._departs
         if not required and (is_derived or not unset):
             return None
-        text = _value_in(self.steering.documented, action)
-        if text and not re.search(r"[$<\[{]", text) and (not names_config or self._exists(text)):
+        text = next(iter(_values_in(self.steering.documented, action)), None)
+        if text and not _NOT_LITERAL.search(text) and (not names_config or self._exists(text)):
             return text
         if (
             names_config
@@ -166,9 +181,14 @@ class Flags:
         )
 
 
-def _value_in(words: tuple[str, ...], action: argparse.Action) -> str | None:
-    split = [part for word in words for part in (word.split("=", 1) if word.startswith("-") else [word])]
-    return next((value for flag, value in zip(split, split[1:]) if flag in action.option_strings), None)
+def _split(words: tuple[str, ...]) -> list[str]:
+    return [part for word in words for part in (word.split("=", 1) if word.startswith("-") else [word])]
+
+
+def _values_in(words: tuple[str, ...], action: argparse.Action) -> list[str]:
+    after = list(itertools.dropwhile(lambda word: word not in action.option_strings, _split(words)))[1:]
+    values = list(itertools.takewhile(lambda word: not re.match(r"-[-a-zA-Z]|[>|&]", word), after))
+    return values[: 1 if action.nargs in (None, "?") else action.nargs if isinstance(action.nargs, int) else None]
 
 
 def _simplified(name: Any) -> str:

@@ -176,8 +176,9 @@ def _still_unwritten(model: nn.Module, example: Example, unwritten: dict[str, fl
 
 def _refuse_spoiled_weights(model: nn.Module, is_trained: bool) -> None:
     """In weights that were loaded or trained, NaN is damage and not memory that was never written."""
+    modules = dict(model.named_modules())
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        init = init_of(tensor) or loaded_at(model.get_submodule(name.rpartition(".")[0]))
+        init = init_of(tensor) or loaded_at(modules.get(name.rpartition(".")[0]))
         was_loaded = is_trained or (init and init.pretrained and not init.withheld)
         if was_loaded and tensor.is_floating_point() and not tensor.is_meta and tensor.layout is torch.strided:
             values = deferred.values_of(tensor)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 import shlex
 from collections import defaultdict
@@ -165,6 +166,9 @@ class Project:
             p for p in self.files if p.suffix in CONFIG_SUFFIXES and not re.search("pyproject|normaudit", p.name)
         ]
         naming = [path for path in configs if name in self.text(path) and pattern.search(self.text(path))]
+        fragments = {path.name for path in naming if self.is_fragment(path)}
+        including = (path for path in configs if any(fragment in self.text(path) for fragment in fragments))
+        naming += [path for path in including if path not in naming and pattern.search(self._with_includes(path))]
         return (
             naming
             or self._python_configs_naming(name)
@@ -190,7 +194,11 @@ class Project:
         data = (p for p in self.files if p.suffix in (".yaml", ".yml", ".json"))
         in_folder = (p for p in data if re.search("conf|cfg|option", str(p.relative_to(self.root))))
         whole = (o.path for o in self.python_configs if "_base_" in o.text and "_base_" not in o.path.parts)
-        return [*(path for path in in_folder if "batch" in self.text(path)), *whole]
+        return [*(path for path in in_folder if "batch" in self._with_includes(path)), *whole]
+
+    def _with_includes(self, config: Path) -> str:
+        named = (config.parent / name for name in re.findall(r"[\w./-]+\.ya?ml\b", self.text(config)))
+        return "\n".join(map(self.text, [config, *filter(os.path.isfile, named)]))
 
     def is_fragment(self, config: Path) -> bool:
         """Whether another config includes it, and it includes none."""
@@ -301,12 +309,15 @@ class Project:
                     continue
                 files = [f"{m.replace('.', '/')}.py" for flag, m in zip(words, words[1:]) if flag == "-m"]
                 files += [word.lstrip("./") for word in words if word.endswith(".py")][:1]
-                if any(self._is_named_by(script, name) for name in files):
+                if any(self._is_named_by(script, name, path) for name in files):
                     commands.append((path, text.count("\n", 0, match.start()) + 1, words))
         return commands
 
-    def _is_named_by(self, script: Path, name: str) -> bool:
+    def _is_named_by(self, script: Path, name: str, document: Path) -> bool:
         """A package may list a folder beside it as one of its own, so a name that leads nowhere may lose its head."""
+        above = (folder / name for folder in document.parents if folder.is_relative_to(self.root))
+        if nearest := next(filter(os.path.isfile, above), None):  # sub-projects have scripts of the same name
+            return nearest == script
         exact = script.as_posix().endswith(f"/{name}")
         loose = name.count("/") > 1 and script == self.root / name.partition("/")[2]
         return exact or (loose and not (self.root / name).exists())

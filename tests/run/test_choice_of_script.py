@@ -39,3 +39,35 @@ def test_a_detector_that_needs_targets_is_audited_on_its_inference_branch(repo):
     repo.write("models.py", NET.replace("def forward(self, x):\n", forward))
     scan = repo.scan("models.py", "--batch-size", "2")
     assert scan.alarms() == {"bn-small-batch"} and [g["missing"] for g in scan.model("Net")["gaps"]] == ["the loss"]
+
+
+def test_the_only_launch_script_is_followed_whole(repo):
+    repo.write("models.py", NET)
+    flags = "parser.add_argument('--batch', type=int, default=64)\nparser.add_argument('--gpus', default='0')\n"
+    wrapped = "nn.DataParallel(Net(), list(map(int, args.gpus.split(','))))"
+    repo.write("train.py", TRAIN + FLAGS + flags + f"args = parser.parse_args()\nfit({wrapped}, args.batch)\n")
+    repo.write("train.sh", "python train.py --batch 16 --gpus 0,1,2,3\n")
+    assert repo.scan("models.py").setup("Net", "batch_size") == 4
+
+
+def test_a_function_that_shares_the_name_of_the_training_function_is_not_it(repo):
+    repo.write("models.py", NET)
+    repo.write("val.py", "def run(path):\n    return open(path).read()\n")
+    ending = "def run():\n    fit(Net(), 32)\nrun()\nprint(val.run('absent') + 1)\n"
+    repo.write("train.py", "import val\n" + TRAIN + ending)
+    assert repo.scan("models.py").status == 0
+
+
+def test_a_sub_projects_command_and_a_config_made_of_includes(repo):
+    repo.write("new/models.py", NET)
+    load = "config = yaml.safe_load(open(parser.parse_args().config))\nbatch = yaml.safe_load(open(config['base']))\n"
+    spread = (
+        "torch.distributed.init_process_group()\nfit(Net(), batch['batch'] // torch.distributed.get_world_size())\n"
+    )
+    repo.write("new/train.py", TRAIN + FLAGS + load + spread)
+    repo.write("new/configs/sizes.yaml", "batch: 12\n")
+    repo.write("new/configs/whole.yaml", "base: ../new/configs/sizes.yaml\ninclude: sizes.yaml\n")
+    repo.write("new/README.md", "torchrun --nproc_per_node=4 train.py -c path/to/config\n")
+    repo.write("old/train.py", "print('another program')\n")
+    repo.write("old/README.md", "python train.py\n")
+    assert repo.scan("new/models.py").setup("Net", "batch_size") == 3
