@@ -94,6 +94,7 @@ def fix(
     device: str = "auto",
     timing: bool = True,
     trial: bool = False,
+    unsafe: bool = False,
 ) -> FixResult:
     """Rewrites a copy and checks it. `auto` repairs what a scan finds; the others convert every BatchNorm."""
     if to not in CONVERSIONS:
@@ -112,7 +113,7 @@ def fix(
     with seeded():
         if has_lazy(subject.model):
             materialize_lazy(subject.model, subject.example or find_example(subject.model))
-        return fix_live(subject, Request(to, groups), Measures(timing, trial))
+        return fix_live(subject, Request(to, groups, unsafe=unsafe), Measures(timing, trial))
 
 
 def profile(

@@ -23,10 +23,21 @@ class PassArgument:
     name: str
     value: Any
     remove: bool = False
+    guess: str | None = None  # why the value may be wrong
 
 
 @dataclass(frozen=True)
 class RemoveActivation:
+    pass
+
+
+@dataclass(frozen=True)
+class PassLogits:
+    pass
+
+
+@dataclass(frozen=True)
+class DropoutAfterNorm:
     pass
 
 
@@ -55,6 +66,8 @@ Repair = (
     | DropLastBatch
     | PassArgument
     | RemoveActivation
+    | PassLogits
+    | DropoutAfterNorm
     | ReplaceActivation
     | ZeroBias
     | ScaleBranches

@@ -113,6 +113,7 @@ class Declined:
     rule: str | None = None
     location: Location | None = None
     minor: bool = False  # about a note
+    unsafe: bool = False  # it can be made, with --unsafe
 
     def __str__(self) -> str:
         return ": ".join(filter(None, (self.rule or ", ".join(self.modules[:3]), self.reason)))

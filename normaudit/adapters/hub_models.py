@@ -9,6 +9,7 @@ from typing import Any
 
 from normaudit.adapters.context import Context
 from normaudit.dryrun.checkpoints import mark_pretrained
+from normaudit.trace.origins import is_users_class
 from normaudit.trace.patching import returning, when_imported
 from normaudit.trace.unseen import is_placeholder
 
@@ -52,7 +53,10 @@ def _config(context: Context, read: Callable[..., Any], name: Any, known_kind: A
 
 
 def _loaded(model: Any) -> Any:
-    mark_pretrained(model)
+    """A subclass's own layers may be new, since `from_pretrained` loads the keys that it finds."""
+    mark_pretrained(model, partial=is_users_class(type(model)))
+    for part in filter(lambda part: hasattr(part, "from_pretrained"), model.children()):
+        mark_pretrained(part)
     return model.eval()
 
 

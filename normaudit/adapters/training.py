@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,8 @@ from torch import nn
 
 from normaudit.dryrun.answers import connected
 from normaudit.dryrun.runtime import Runtime
+from normaudit.observe.events import Scripted
+from normaudit.trace import frames
 from normaudit.trace.patching import Patches, returning
 from normaudit.trace.unseen import is_placeholder
 
@@ -56,6 +59,12 @@ def install_for_script(patches: Patches, runtime: Runtime) -> None:
 
         return register_buffer
 
+    def note_scripting(*args: Any, **kwargs: Any) -> Any:
+        if isinstance(model := _uncompiled(*args, **kwargs), nn.Module):
+            runtime.observer.log.append(Scripted(model, frames.user_location(sys._getframe(1))))
+        return model
+
+    patches.for_users(torch.jit, "script", note_scripting)
     for owner in (torch.Tensor, torch.autograd):
         patches.wrap(owner, "backward", lambda real: backward)
     patches.after(torch.optim.Optimizer, "__init__", disarm)

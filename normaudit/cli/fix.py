@@ -22,6 +22,9 @@ def fix(
         Conversion, typer.Option(help="auto repairs what a scan finds; the others convert every BatchNorm.")
     ] = Conversion["auto"],
     write: Annotated[bool, typer.Option("--write", help="Apply the diff, if every check passes.")] = False,
+    unsafe: Annotated[
+        bool, typer.Option("--unsafe", help="Also make the edits that rest on a guess, or that other code may notice.")
+    ] = False,
     trial: Annotated[bool, typer.Option("--trial", help="Train both versions briefly, on --data if given.")] = False,
     groups: Annotated[int | None, typer.Option(help="GroupNorm's number of groups.", min=1)] = None,
     weights_out: Annotated[Path | None, typer.Option(help="A new file for the converted --weights.")] = None,
@@ -44,7 +47,7 @@ def fix(
         fixer = SourceFixer(
             targets_or_default(session, targets), session.config, session.limits, progress, Measures(trial=trial)
         )
-        done = fixer.run(Request(to.value, groups, for_source=True))
+        done = fixer.run(Request(to.value, groups, for_source=True, unsafe=unsafe))
 
     if write and not done.edited and any(result.changes for result in done.results):
         raise AuditError("the model is a library's, which is never edited; run fix on the file that builds it")

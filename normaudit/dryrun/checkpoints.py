@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections import OrderedDict
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -19,13 +20,15 @@ from normaudit.dryrun.placeholders import Placeholder
 from normaudit.dryrun.runtime import Runtime
 from normaudit.dryrun.snapshots import Snapshots
 from normaudit.findings import Evidence, Gap
+from normaudit.observe.events import CheckpointSaved, WeightsLoaded
 from normaudit.project.resuming import resumes_training
 from normaudit.trace import frames
 from normaudit.trace.example import map_tensors, tensors_in
-from normaudit.trace.origins import Init, note_init, site_of
+from normaudit.trace.origins import Init, note_init, site_of, user_sites
 from normaudit.trace.patching import Patches, returning
 
 _MAX_LOADED_BYTES = 200_000_000
+_DOWNLOAD = "published weights"
 _RECEIPT = b"normaudit checkpoint "
 
 
@@ -60,16 +63,17 @@ class Unsaved(Withheld):
         return Placeholder(str(key), value=0) if re.search("epoch|step|iter", str(key)) else super().__missing__(key)
 
 
-def _pretrained_here() -> Init:
+def _pretrained_here(source: str) -> Init:
     caller = frames.user_frame(sys._getframe(1))
     building = any(
         f.f_code.co_name == "__init__" and isinstance(frames.receiver(f), nn.Module) for f in frames.walk(caller)
     )
-    return Init("pretrained", site_of(caller) if caller else None, pretrained=True, in_constructor=building)
+    site = site_of(caller) if caller else None
+    return Init("pretrained", site, pretrained=True, source=source, in_constructor=building)
 
 
-def mark_pretrained(module: nn.Module, partial: bool = False) -> None:
-    init = replace(_pretrained_here(), withheld=True, partial=partial)
+def mark_pretrained(module: nn.Module, partial: bool = False, source: str = _DOWNLOAD) -> None:
+    init = replace(_pretrained_here(source), withheld=True, partial=partial)
     for parameter in module.parameters():
         if not nn.parameter.is_lazy(parameter):
             note_init(parameter, init)
@@ -99,54 +103,75 @@ def _receipt_in(file: Any) -> int | None:
 
 
 class Checkpoints:
-    def __init__(self, runtime: Runtime, snapshots: Snapshots) -> None:
-        self.runtime, self.snapshots = runtime, snapshots
+    """`outdated` are the files that a training script of the project writes anew, which count as absent."""
+
+    def __init__(self, runtime: Runtime, snapshots: Snapshots, outdated: Collection[str]) -> None:
+        self.runtime, self.snapshots, self.outdated = runtime, snapshots, outdated
         self._saved: list[Any] = []  # what the script wrote itself is not pretrained
-        self._awaited = False  # code often copies a checkpoint into another dict before it loads it
+        self._awaited: str | None = None  # code often copies a checkpoint into another dict before it loads it
 
     def withhold(self, *args: Any, **kwargs: Any) -> Withheld:
+        return self._withheld(_DOWNLOAD)
+
+    def _withheld(self, source: str) -> Withheld:
         """Code inside a constructor must not fail, so it is shown the keys of the module that it has at hand."""
-        self._awaited = True
+        self._awaited = source
         caller = frames.user_frame(sys._getframe(1)) if self.runtime.in_model else None
         at_hand = [value for value in caller.f_locals.values() if isinstance(value, nn.Module)] if caller else []
         return Withheld(at_hand[-1].state_dict() if at_hand and "_modules" in vars(at_hand[-1]) else {})
 
+    def _read(self, read: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
+        file = f
+        if (number := _receipt_in(file)) is not None:
+            return _copied(self._saved[number])
+        if hasattr(type(file), "read"):
+            return read(file, *args, **kwargs)
+        if not os.path.isfile(os.fspath(file)) and self.runtime.is_expected(FileNotFoundError()):
+            raise FileNotFoundError(file)  # the script resumes if it can, and starts afresh if not
+        place = frames.user_location(sys._getframe(1))
+        if place and not self.runtime.in_model and resumes_training(place, os.fspath(file)):
+            return Unsaved()
+        if not os.path.isfile(file := os.fspath(file)) or os.path.abspath(file) in self.outdated:
+            return self._withheld("")
+        if os.path.getsize(file) > _MAX_LOADED_BYTES:
+            return self._withheld(file)
+        with open(file, "rb") as stream:
+            contents = read(stream, "cpu", weights_only=kwargs.get("weights_only", True))
+        init = _pretrained_here(file)
+        for tensor in tensors_in(contents):
+            note_init(tensor, init)
+        return contents
+
+    def _load(
+        self,
+        load: Callable[..., Any],
+        module: nn.Module,
+        state_dict: Any,
+        strict: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        place, log = next(iter(user_sites(sys._getframe(1))), None), self.runtime.observer.log
+        if self._awaited is None and not isinstance(state_dict, Withheld | Placeholder):
+            missed = load(module, state_dict, strict, *args, **kwargs)
+            log.append(WeightsLoaded(module, place, sum(map(len, missed))))
+            return missed
+        log.append(WeightsLoaded(module, place))
+        if not (isinstance(state_dict, Unsaved) and strict):
+            source, self._awaited = self._awaited or "", None
+            merged_into_own = hasattr(state_dict, "_metadata") and not isinstance(state_dict, Placeholder)
+            mark_pretrained(module, not strict or merged_into_own, source)
+        return nn.modules.module._IncompatibleKeys([], [])
+
     def install(self, patches: Patches) -> None:
         read, load = torch.load, nn.Module.load_state_dict
-
-        def torch_load(f: Any, *args: Any, **kwargs: Any) -> Any:
-            file = f
-            if (number := _receipt_in(file)) is not None:
-                return _copied(self._saved[number])
-            if hasattr(type(file), "read"):
-                return read(file, *args, **kwargs)
-            if not os.path.isfile(os.fspath(file)) and self.runtime.is_expected(FileNotFoundError()):
-                raise FileNotFoundError(file)  # the script resumes if it can, and starts afresh if not
-            place = frames.user_location(sys._getframe(1))
-            if place and not self.runtime.in_model and resumes_training(place, os.fspath(file)):
-                return Unsaved()
-            if not os.path.isfile(os.fspath(file)) or os.path.getsize(os.fspath(file)) > _MAX_LOADED_BYTES:
-                return self.withhold()
-            with open(file, "rb") as stream:
-                contents = read(stream, "cpu", weights_only=kwargs.get("weights_only", True))
-            init = _pretrained_here()
-            for tensor in tensors_in(contents):
-                note_init(tensor, init)
-            return contents
-
-        def load_state_dict(module: nn.Module, state_dict: Any, strict: bool = True, *args: Any, **kwargs: Any) -> Any:
-            if not (self._awaited or isinstance(state_dict, Withheld | Placeholder)):
-                return load(module, state_dict, strict, *args, **kwargs)
-            if not (isinstance(state_dict, Unsaved) and strict):
-                self._awaited = False
-                merged_into_own = hasattr(state_dict, "_metadata") and not isinstance(state_dict, Placeholder)
-                mark_pretrained(module, partial=not strict or merged_into_own)
-            return nn.modules.module._IncompatibleKeys([], [])
 
         def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
             """The file holds only a receipt, since large weights and placeholders have no bytes to write."""
             with nullcontext(f) if hasattr(type(f), "write") else open(f, "wb") as stream:
                 stream.write(_RECEIPT + b"%08d" % len(self._saved))
+            if isinstance(f, str | os.PathLike):
+                self.runtime.observer.log.append(CheckpointSaved(os.path.abspath(f)))
             with self.runtime.observer.recorder.pause():
                 self._saved.append(map_tensors(self.snapshots.frozen_copy, obj))
 
@@ -158,9 +183,9 @@ class Checkpoints:
             return torchvision.models.get_model_builder(model)(*args, **kwargs)
 
         for owner, name, replacement in (
-            (torch, "load", torch_load),
+            (torch, "load", lambda *args, **kwargs: self._read(read, *args, **kwargs)),
             (torch, "save", save),
-            (nn.Module, "load_state_dict", load_state_dict),
+            (nn.Module, "load_state_dict", lambda *args, **kwargs: self._load(load, *args, **kwargs)),
             (torch.hub, "load_state_dict_from_url", lambda *args, **kwargs: self.withhold()),
             (torch.utils.model_zoo, "load_url", lambda *args, **kwargs: self.withhold()),
             (torch.hub, "load", hub_load),

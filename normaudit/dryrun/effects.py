@@ -139,7 +139,7 @@ class Code:
         self._trees: dict[str, ast.Module] = {}
         self._functions: dict[str, list[ast.AST]] = defaultdict(list)
         self._methods: dict[str, list[ast.AST]] = defaultdict(list)
-        self._homes: dict[ast.AST, str] = {}  # the module that defines each function
+        self._homes: dict[ast.AST, set[str]] = {}  # the module and packages that hold each function
         self._imported: dict[str, set[str]] = defaultdict(set)  # what each name stands for, in any file
         self._statements: dict[tuple[str, int], Statement | None] = {}
 
@@ -157,7 +157,7 @@ class Code:
                 self._add(node.body, self._methods, file)
             elif isinstance(node, Function):
                 table[node.name].append(node)
-                self._homes[node] = file
+                self._homes[node] = set(Path(file).with_suffix("").parts)
                 self._add(node.body, self._functions, file)
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 for alias in node.names:
@@ -174,9 +174,7 @@ class Code:
         modules = self._imported.get(owner, set())
         if modules & sys.stdlib_module_names:
             return []
-        inside = [
-            f for f in functions if f not in self._homes or modules & set(Path(self._homes[f]).with_suffix("").parts)
-        ]
+        inside = [f for f in functions if f not in self._homes or modules & self._homes[f]]
         return inside + self._methods.get(name, [])
 
     def names_behind(self, nodes: list[ast.stmt]) -> frozenset[str]:

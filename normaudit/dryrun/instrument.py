@@ -24,6 +24,27 @@ def instrument(tree: ast.Module, watched: Collection[str]) -> ast.Module:
     return ast.fix_missing_locations(tree)
 
 
+def note_coverage(tree: ast.Module, file: str) -> ast.Module:
+    """Has each statement put its line in the runtime's `ran`, with whether it lies in an exception handler."""
+    for node in [tree, *_statements_in(tree)]:
+        for name in ("body", "orelse", "finalbody") if not isinstance(node, ast.ClassDef) else ():
+            block = []
+            for part in getattr(node, name, ()):
+                line = ast.Subscript(
+                    _runtime("ran"), ast.Tuple([ast.Constant(file), ast.Constant(part.lineno)], ast.Load()), ast.Store()
+                )
+                mark = _at(part, ast.Assign([line], ast.Constant(isinstance(node, ast.ExceptHandler))))
+                block += [part] if _is_inert(part) else [mark, part]
+            if block:
+                setattr(node, name, block)
+    return tree
+
+
+def _is_inert(node: ast.stmt) -> bool:
+    is_text = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    return is_text or isinstance(node, _LEFT_ALONE) or getattr(node, "module", None) == "__future__"
+
+
 def follow_placeholders(tree: Node) -> Node:
     """Routes the built-ins that would lose sight of a placeholder through the runtime."""
     for node in ast.walk(tree):
@@ -91,12 +112,7 @@ class _Rewriter:
         return [_at(node, new) if new is not node else node for node in body for new in self.statement(node, top)]
 
     def statement(self, node: ast.stmt, top: bool) -> list[ast.stmt]:
-        is_text = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-        if (
-            is_text
-            or isinstance(node, _LEFT_ALONE)
-            or (isinstance(node, ast.ImportFrom) and node.module == "__future__")
-        ):
+        if _is_inert(node):
             return [node]
         if isinstance(node, ast.Import | ast.ImportFrom):
             return self.imports(node)

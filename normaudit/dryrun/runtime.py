@@ -7,6 +7,7 @@ import builtins
 import copy
 import dataclasses
 import importlib.machinery
+import linecache
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -17,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normaudit.dryrun.instrument import RUNTIME, guarded_lines, instrument
+from normaudit.dryrun.instrument import RUNTIME, guarded_lines, instrument, note_coverage
 from normaudit.dryrun.loops import ENDLESS, Loops, Turn, note_members
 from normaudit.dryrun.placeholders import Placeholder, PlaceholderFloat, UnstatedCount, placeholder_for
 from normaudit.dryrun.retry import call_with_placeholders
@@ -56,6 +57,8 @@ class Runtime:
         self.failures = 0
         self.errors_seen: list[AuditError] = []
         self.executed: list[Path] = []
+        self.covers = False
+        self.ran: dict[tuple[str, int], bool] = {}  # the statements that started, if it `covers` them
         self.decisions: list[Gap] = []  # the placeholders that decided something in models' own code
         self.last_gap: Gap | None = None  # of the statement that is being recovered from
         self.absent_file: Gap | None = None  # the latest, and so the likeliest cause of a broken data set
@@ -80,11 +83,14 @@ class Runtime:
     def compile(self, path: Path) -> types.CodeType:
         path = path.resolve()
         self.executed.append(path)
-        source = self.overlay.get(str(path)) or read_source(path)
+        source = read_source(path, self.overlay.get(str(path)))
+        if str(path) in self.overlay:  # for `inspect`, and so for TorchScript
+            linecache.cache[str(path)] = len(source), None, source.splitlines(keepends=True), str(path)
         tree = parse(path, source)
         self.skips.code.sources[str(path)] = source
         self._guarded[str(path)] = guarded_lines(tree)
         watched = {name for file, name in self.watched if file == path}
+        tree = note_coverage(tree, str(path)) if self.covers else tree
         flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if path.suffix == ".ipynb" else 0
         return compile(instrument(tree, watched), str(path), "exec", flags, dont_inherit=True)
 

@@ -15,7 +15,8 @@ class ChannelLayerNorm(nn.LayerNorm):
     """LayerNorm over axis 1. Positions share no statistics, so it is causal and ignores padding."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input.movedim(1, -1)).movedim(-1, 1).contiguous()
+        output = F.layer_norm(input.movedim(1, -1), self.normalized_shape, self.weight, self.bias, self.eps)
+        return output.movedim(-1, 1).contiguous()
 
 
 class FrozenBatchNorm(nn.modules.batchnorm._NormBase):

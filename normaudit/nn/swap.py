@@ -3,16 +3,28 @@
 `fix` also copies these functions into users' files, so each uses only `nn` and the others here.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 
-def group_norm(num_features: int, eps: float = 1e-5, momentum: Any = None, affine: bool = True, **_: Any) -> nn.Module:
+def group_norm(num_features: int, eps: float = 1e-5, momentum: Any = None, affine: bool = True, **rest: Any) -> Any:
     """Takes BatchNorm's arguments. At most 32 groups, of 8 channels or more where the width allows."""
+    rest.pop("track_running_stats", None)
     fitting = [g for g in range(1, 33) if num_features % g == 0 and num_features >= 8 * g]
-    return nn.GroupNorm(max(fitting, default=1), num_features, eps, affine)
+    return nn.GroupNorm(max(fitting, default=1), num_features, eps, affine, **rest)
+
+
+def swap_batch_norm(module: nn.Module, make: Any) -> None:
+    """Replaces each BatchNorm inside `module` with a layer from `make`, which takes over its tensors."""
+    for name, old in module.named_children():
+        if isinstance(old, nn.modules.batchnorm._BatchNorm):
+            new = make(old.num_features, old.eps, affine=old.affine)
+            for key in new.state_dict():
+                setattr(new, key, getattr(old, key))
+            setattr(module, name, new.train(old.training))
+        else:
+            swap_batch_norm(old, make)
 
 
 def run_children(module: nn.Module, inputs: Any, output: Any) -> Any:
@@ -38,7 +50,7 @@ def carry_over(old: Any, new: Any) -> nn.Module:
     return new
 
 
-def replace_batch_norm(model: nn.Module, make: Callable[..., nn.Module], within: str = "") -> nn.Module:
+def replace_batch_norm(model: nn.Module, make: Any, within: str = "") -> nn.Module:
     """Swaps each BatchNorm under `within` for `make(channels, eps, affine=...)`. Shared layers stay shared."""
     made: dict[nn.Module, nn.Module] = {}
     for path, old in list(model.named_modules(remove_duplicate=False)):

@@ -12,7 +12,7 @@ from normaudit.findings import AuditError, Fact, Gap, Location
 from normaudit.trace.example import Example
 from normaudit.trace.graph import Op
 from normaudit.trace.objective import Negatives, Use
-from normaudit.trace.origins import Init
+from normaudit.trace.origins import Init, Site
 
 Stack = tuple[Location, ...]  # the user's lines that led to an event, outermost first
 
@@ -34,6 +34,7 @@ class LoaderMade:
     shuffled: bool = False
     own_collate: bool = False
     gap: Gap | None = None  # why its batch size is unknown
+    sites: tuple[Site, ...] = ()  # the user's calls that led to it, innermost first
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class ModelCall:
     absent: Gap | None = None  # why it is one
     inputs: list[Op] = field(default_factory=list)
     outputs: list[Op] = field(default_factory=list)
+    squashes: dict[int, Use] = field(default_factory=dict)  # the softmax or sigmoid that made an output
     uses: dict[int, list[Use]] = field(default_factory=dict)
     example: Example | None = None
     inner: dict[nn.Module, Example] = field(default_factory=dict)  # what its wanted parts were called with
@@ -89,6 +91,26 @@ class OptimizerMade:
     name: str
     location: Location | None
     settings: Mapping[int, str]  # for each parameter, by id
+
+
+@dataclass(frozen=True)
+class WeightsLoaded:
+    module: nn.Module
+    site: Site | None
+    missed: int = 0  # keys that only one side had
+
+
+@dataclass(frozen=True)
+class CheckpointSaved:
+    file: str
+
+
+@dataclass(frozen=True)
+class Scripted:
+    """The script gave a model to `torch.jit.script`."""
+
+    module: nn.Module
+    location: Location | None
 
 
 @dataclass(frozen=True)
@@ -151,6 +173,9 @@ Event = (
     | ModelCall
     | Backward
     | OptimizerMade
+    | WeightsLoaded
+    | CheckpointSaved
+    | Scripted
     | OptimizerStep
     | GradientsCleared
     | Wrapped

@@ -82,10 +82,20 @@ class StepRecorder(Recorder):
             details = {"samples": axis, "channels": like.channels, "pairwise": like.pairwise}
         op = self.add(value, _MODEL, inputs=call.inputs, from_input=True, item=item, **details)
         call.outputs.append(op)
+        if like and (last := computed_by(like)).has(Trait.GATE):
+            call.squashes[item] = Use(last.spec, last.location, site=last.site)
         self._calls[op] = call
         node: Any = value.grad_fn
         if node:
             node.metadata[_CALL] = call
+
+    def logit_takers(self) -> Iterator[tuple[Use, Use | None]]:
+        """Each call that expects logits, with the softmax or sigmoid that made its input, if one did."""
+        for op in self.trace.ops:
+            if op.has(Trait.TAKES_LOGITS) and op.inputs:
+                source = computed_by(op.inputs[0])
+                own = _as_use(source) if source.has(Trait.GATE) else None
+                yield _as_use(op), self._calls[source].squashes.get(source.item) if source in self._calls else own
 
     def backward(self, losses: list[Tensor], stack: Stack, recent: list[ModelCall], gap: Gap | None) -> Backward:
         """`recent` are the calls that are presumed to get a gradient if the loss is not whole."""
@@ -133,7 +143,11 @@ def _unseen_term(op: Op) -> Gap | None:
 def _squashes(step: Trace) -> tuple[tuple[Use, Use], ...]:
     losses = (op for op in step.of(Kind.LOSS) if op.inputs[0].from_input)
     pairs = ((computed_by(loss.inputs[0]), loss) for loss in losses)
-    return tuple((Use(op.spec, op.location), Use(loss.spec, loss.location)) for op, loss in pairs if op.has(Trait.GATE))
+    return tuple((_as_use(op), _as_use(loss)) for op, loss in pairs if op.has(Trait.GATE))
+
+
+def _as_use(op: Op, aligned: bool | None = None) -> Use:
+    return Use(op.spec, op.location, aligned, op.site)
 
 
 def _uses(call: ModelCall) -> dict[int, list[Use]]:
@@ -142,5 +156,5 @@ def _uses(call: ModelCall) -> dict[int, list[Use]]:
         for user in consumers(output):
             if user.inputs and (source := user.inputs[0]).from_input and descends(source, output):
                 aligned = source.channels.dim == 1 if source.channels else None
-                uses.setdefault(output.item, []).append(Use(user.spec, user.location, aligned))
+                uses.setdefault(output.item, []).append(_as_use(user, aligned))
     return uses

@@ -29,7 +29,7 @@ from normaudit.observe.losses import StepRecorder
 from normaudit.trace import frames
 from normaudit.trace.example import Call, Example, outputs_in, tensors_in
 from normaudit.trace.graph import Op
-from normaudit.trace.origins import init_of
+from normaudit.trace.origins import init_of, user_sites
 from normaudit.trace.patching import Patches
 from normaudit.trace.recorder import unwrap
 from normaudit.trace.unseen import gap_in, holds_placeholder, is_placeholder, placeholders_in
@@ -40,6 +40,7 @@ class Answer(NamedTuple):
     ops: list[Op] | None = None  # that made each of its outputs, if the call was recorded
 
 
+_SETTINGS = (int, float, tuple)  # of an optimizer's group
 Execute = Callable[[ModelCall, Call, Callable[[], Any]], Answer]
 
 
@@ -165,8 +166,9 @@ class Observer:
 
     def _watch_optimizer(self, patches: Patches, optimizer: Any) -> None:
         settings = {
-            id(parameter): f"lr {group.get('lr')}, decay {group.get('weight_decay')}"
+            id(parameter): text
             for group in optimizer.param_groups
+            for text in [", ".join(f"{name} {value}" for name, value in group.items() if isinstance(value, _SETTINGS))]
             for parameter in group["params"]
         }
         made, real = (
@@ -230,6 +232,7 @@ def _describe(loader: Any) -> LoaderMade:
         vars(loader).get("_normaudit_shuffled", not isinstance(loader.sampler, SequentialSampler)),
         loader.collate_fn is not default_collate,
         gap_in(batch_size),
+        user_sites(sys._getframe(1)),
     )
 
 

@@ -90,7 +90,9 @@ class Examination:
             for user in consumers(op)
             if user.inputs[0].from_input and (user.kind is not Kind.LOSS or _comes_from(user.inputs[0], op))
         ]
-        found = [Use(u.spec, self.place(u), u.inputs[0].channels and u.inputs[0].channels.dim == 1) for u in inside]
+        found = [
+            Use(u.spec, self.place(u), u.inputs[0].channels and u.inputs[0].channels.dim == 1, u.site) for u in inside
+        ]
         returned = [index for index, output in enumerate(self.trace.outputs) if _comes_from(output, op)]
         return found + [use for index in returned for use in self.subject.training.uses.get(index, ())]
 

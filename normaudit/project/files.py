@@ -101,14 +101,14 @@ def _walk(folder: Path, ignores: list[tuple[Path, Any]], recurse: bool = True) -
             yield from _walk(folder / name, ignores) if is_folder else (folder / name,)
 
 
-def read_source(path: Path) -> str:
+def read_source(path: Path, data: bytes | None = None) -> str:
     """A file's code as Python reads it. A notebook gives its code cells, one after the other."""
     limit = MAX_NOTEBOOK_BYTES if path.suffix == ".ipynb" else MAX_SOURCE_BYTES
     start = Location(str(path), 1)
     try:
         if path.stat().st_size > limit:
             raise AuditError(f"the file is past the limit of {limit // 1_000_000} MB", start)
-        data = path.read_bytes()
+        data = path.read_bytes() if data is None else data
         return notebooks.code_of(json.loads(data)) if path.suffix == ".ipynb" else decode_source(data)
     except (OSError, SyntaxError, ValueError, LookupError, TypeError) as error:
         raise AuditError(f"cannot read the file: {error}", start) from None

@@ -54,6 +54,8 @@ class Job:
     steering: Steering = field(default_factory=Steering)
     crashed: frozenset[Candidate] = frozenset()
     overlay: Mapping[str, bytes] = field(default_factory=dict)  # edited files to run in place of those on disk
+    transcribe: bool = False  # for a fix to compare with another run
+    outdated: frozenset[str] = frozenset()  # checkpoints that a training script writes anew
 
 
 def plan_job(

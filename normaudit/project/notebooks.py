@@ -6,11 +6,13 @@ import ast
 import json
 import re
 import textwrap
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+Splice = tuple[int, int, str]  # the text for a range of offsets
 _SHELL_LINE = re.compile(
     r"(?m)^([ \t]*)((?:\w+ *= *)?(?:[!?](?!=)|%+[a-z]).*|[\w.]+\?+"
     r"|(?:pip3?|conda|cd|ls|pwd|cat|mkdir|rm|cp|mv)(?: +[^\s=(].*)?)$"  # IPython takes these without their %
@@ -56,19 +58,65 @@ def _without_magics(cell: str) -> str:
     return _SHELL_LINE.sub(r"\1pass  # \2", cell)
 
 
+def _stored_cells(text: str) -> Iterator[tuple[int, int, str]]:
+    """Each code cell, after where its source starts and ends in the notebook's JSON."""
+    code = iter(_cells(json.loads(text)))
+    wanted = next(code, None)
+    for match in re.finditer(r'(?<!\\)"source"\s*:\s*', text):
+        source, end = json.JSONDecoder().raw_decode(text, match.end())
+        if isinstance(source, str | list) and wanted is not None and "".join(map(str, source)).rstrip("\n") == wanted:
+            yield match.end(), end, wanted
+            wanted = next(code, None)
+
+
 @cache
 def stored_lines(file: str) -> list[int]:
     """For each line of the code, the line of the notebook's JSON that holds it."""
-    text = Path(file).read_text("utf-8-sig")
-    decoder, lines = json.JSONDecoder(), []
-    sources = [match.end() for match in re.finditer(r'(?<!\\)"source"\s*:\s*', text)]
-    code = iter(_cells(json.loads(text)))
-    wanted = next(code, None)
-    for start in sources:
-        source = decoder.raw_decode(text, start)[0]
-        if isinstance(source, str | list) and wanted is not None and "".join(map(str, source)).rstrip("\n") == wanted:
-            first = text.count("\n", 0, start) + 1
-            one_to_a_line = text.startswith("[\n", start)
-            lines += [first + (number + 1) * one_to_a_line for number in range(wanted.count("\n") + 1)]
-            wanted = next(code, None)
+    text, lines = Path(file).read_text("utf-8-sig"), []
+    for start, _, cell in _stored_cells(text):
+        first, one_to_a_line = text.count("\n", 0, start) + 1, text.startswith("[\n", start)
+        lines += [first + (number + 1) * one_to_a_line for number in range(cell.count("\n") + 1)]
     return lines
+
+
+def spliced(text: str, splices: Iterable[Splice]) -> str:
+    """The splices are in order, and do not overlap."""
+    parts, done = [], 0
+    for start, end, new in splices:
+        parts += [text[done:start], new]
+        done = end
+    return "".join(parts) + text[done:]
+
+
+def with_edits(text: str, splices: list[Splice]) -> str:
+    """A notebook's JSON, with splices of its `code_of` made in the cells. All else stays byte for byte."""
+    stored, offset, waiting = [], 0, list(splices)
+    for start, end, cell in _stored_cells(text):
+        code = _as_python(textwrap.dedent(cell)) + "\n"
+        # What is added after a cell's last line belongs to that cell.
+        own = [splice for splice in waiting if splice[1] <= offset + len(code)]
+        waiting = waiting[len(own) :]
+        if own:
+            moved = [(*(_in_cell(code, cell, at - offset) for at in (a, b)), new) for a, b, new in own]
+            source = spliced(cell + "\n", moved).rstrip("\n")  # type: ignore[arg-type]
+            stored.append((start, end, _as_stored(source, text[start:end])))
+        offset += len(code)
+    return spliced(text, stored)
+
+
+def _in_cell(code: str, cell: str, offset: int) -> int:
+    """An offset in a cell's Python, as an offset in the cell as it was typed."""
+    *above, before = code[:offset].split("\n")
+    lines = (cell + "\n").split("\n")
+    if textwrap.dedent(cell) != cell or not lines[len(above)].startswith(before):
+        raise ValueError("the cell is indented as a whole, or the line holds an IPython command")
+    return sum(len(line) + 1 for line in lines[: len(above)]) + len(before)
+
+
+def _as_stored(source: str, old: str) -> str:
+    """In the layout of the JSON that it replaces."""
+    if not old.startswith("["):
+        return json.dumps(source, ensure_ascii=old.isascii() and "\\u" in old)
+    items = [json.dumps(line, ensure_ascii=old.isascii() and "\\u" in old) for line in re.findall(r".*\n|.+", source)]
+    opening, closing = old[: old.index('"')], old[old.rindex('"') + 1 :]
+    return opening + f",{opening[1:] or ' '}".join(items) + closing

@@ -38,8 +38,11 @@ def _print_result(console: Console, result: FixResult) -> None:
     for change in result.changes:
         line(console, ("  change    ", "green"), change)
     for text in dict.fromkeys(map(str, result.declined)):
-        where = places(declined.location for declined in result.declined if str(declined) == text)
-        line(console, ("  declined  ", "yellow"), f"{where}: " if where else "", text)
+        alike = [declined for declined in result.declined if str(declined) == text]
+        where = places(declined.location for declined in alike)
+        line(
+            console, ("  unsafe    " if alike[0].unsafe else "  declined  ", "yellow"), f"{where}: " * bool(where), text
+        )
     for finding in result.before.findings:
         if finding.rule in NOTICES and not result.changes:
             line(console, ("  note      ", "cyan"), finding.message)

@@ -22,14 +22,25 @@ NORM_TITLES = {
 }
 
 
-class Unsafe(Exception):
-    """Why a layer is left as it is."""
+class CannotEdit(Exception):
+    """Why something is left as it is."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Change:
     path: str = ""
     finding: Finding | None = None  # the one that it repairs, unless the user asked for it outright
+    risk: str | None = None  # the guess that it rests on
+
+    @property
+    def changes_keys(self) -> bool:
+        """Whether an old checkpoint no longer loads strictly."""
+        return False
+
+    @property
+    def changes_output(self) -> bool:
+        """Whether an old checkpoint loads, and then computes something else."""
+        return False
 
     @property
     def minor(self) -> bool:
@@ -53,6 +64,12 @@ class SwapNorm(Change):
     plain: bool = True  # one of torch's own classes
     pretrained_at: Site | None = None
     loaded_while_built: bool = False
+    bias: bool = True
+    by_hand: bool = False  # the old layer is the user's own arithmetic
+
+    @property
+    def changes_keys(self) -> bool:
+        return self.to not in ("frozen", "sync")
 
     @property
     def torch_class(self) -> str:
@@ -81,10 +98,17 @@ class SetArgument(Change):
 
     name: str
     value: Any
-    old: Any = None
     position: int | None = None
     remove: bool = False
     call: Call | None = None
+
+    @property
+    def changes_keys(self) -> bool:
+        return self.name in ("bias", "track_running_stats")
+
+    @property
+    def changes_output(self) -> bool:
+        return not self.changes_keys and self.name != "momentum"
 
     def describe(self) -> str:
         return f"remove the value given as {self.name}" if self.remove else f"{self.name}={self.value}"
@@ -104,11 +128,49 @@ class Call:
 class SwapActivation(Change):
     old: str
     to: Literal["leaky_relu", "softplus", "tanh"] | None
-    gives_logits: bool = False  # in place of the probabilities that the model returned
     call: Call | None = None
+    before_loss: bool = False  # and nothing else
+
+    @property
+    def changes_output(self) -> bool:
+        return not self.before_loss
 
     def describe(self) -> str:
         return f"{self.old} -> {self.to}" if self.to else f"remove the {self.old}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class UndoSquash(Change):
+    """Inverts the softmax or sigmoid `old` where its output enters a loss that expects logits."""
+
+    old: str
+    squash: Site | None
+    loss: str
+    losses: tuple[Site, ...]
+    over_classes: bool  # the loss applies a softmax
+    is_returned: bool  # by the model
+
+    def describe(self) -> str:
+        return f"undo the {self.old} where it enters {self.loss}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoveDropout(Change):
+    """To just after the norm at `path`: among the `layers` of a Sequential, or else between two calls."""
+
+    layers: tuple[str, ...] = ()  # from the dropout to the norm
+    calls: tuple[Site | None, ...] = ()
+
+    @property
+    def changes_keys(self) -> bool:
+        return bool(self.layers)
+
+    @property
+    def old_paths(self) -> dict[str, str]:
+        return dict(zip(self.layers, (*self.layers[1:], *self.layers[:1])))
+
+    def describe(self) -> str:
+        return "move the dropout after the norm"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +184,7 @@ class DropLast(Change):
 @dataclass(frozen=True, kw_only=True)
 class NormalizeRecurrent(Change):
     old: str
+    changes_keys = True
 
     def describe(self) -> str:
         return f"{self.old} -> LayerNorm{self.old}"
@@ -133,6 +196,7 @@ class Convert(Change):
 
     function: str
     arguments: Mapping[str, Any]
+    changes_keys = True
 
     def describe(self) -> str:
         counts = {name: len(value) for name, value in self.arguments.items() if not isinstance(value, float)}
@@ -183,6 +247,33 @@ class Plan:
             self.declined.append(
                 Declined(advice, finding.modules, finding.rule, finding.location, finding.severity == "note")
             )
+
+    def hold_back(self, changes: list[Change], risk: str) -> None:
+        finding = next(filter(None, (change.finding for change in changes)), None)
+        self.declined.append(
+            Declined(
+                f"{'; '.join(Plan(changes).summary())} needs --unsafe, since {risk}",
+                tuple(change.path for change in changes if change.path),
+                finding.rule if finding else None,
+                finding.location if finding else None,
+                all(change.minor for change in changes),
+                unsafe=True,
+            )
+        )
+
+    def notes_on_checkpoints(self) -> list[str]:
+        """What the changes do to weights that were trained before."""
+        notes = []
+        if any(isinstance(c, SwapNorm | NormalizeRecurrent) and c.changes_keys for c in self.changes):
+            notes.append(
+                "This needs retraining: weights learnt with the old layers do not suit the new ones, and old "
+                "checkpoints no longer load strictly. A swap can cost accuracy, which --trial measures."
+            )
+        elif any(c.changes_keys and not isinstance(c, Convert) for c in self.changes):
+            notes.append("Old checkpoints no longer load strictly; --weights converts one.")
+        if altering := Plan([change for change in self.changes if change.changes_output]).summary():
+            notes.append(f"An old checkpoint gives other outputs after this, so retrain it: {'; '.join(altering)}.")
+        return notes
 
     def summary(self) -> tuple[str, ...]:
         counts = Counter(change.describe() for change in self.changes)

@@ -16,14 +16,15 @@ from normaudit.nn.swap import carry_over, group_norm, run_children
 from normaudit.probe.experiments import in_mode
 from normaudit.rewrite.changes import (
     Calibrate,
+    CannotEdit,
     Change,
     Convert,
+    MoveDropout,
     NormalizeRecurrent,
     Reinitialize,
     SetArgument,
     SwapActivation,
     SwapNorm,
-    Unsafe,
 )
 from normaudit.trace.example import Example
 from normaudit.trace.graph import Op
@@ -70,9 +71,20 @@ def apply(model: nn.Module, changes: list[Change], example: Example) -> nn.Modul
             model = rewritten if not path else model
             if path:
                 put(model, path, rewritten)
+    return _finished(model, changes, example)
+
+
+def _finished(model: nn.Module, changes: list[Change], example: Example) -> nn.Module:
+    """The changes that need the others in place, or that change the paths which those go by."""
+    with seeded(), torch.no_grad():
         for change in changes:
             if isinstance(change, Calibrate):
                 _calibrate(model, change.weights, example)
+            elif isinstance(change, MoveDropout):
+                moved = {path: model.get_submodule(old) for path, old in change.old_paths.items()}
+                for path, layer in moved.items():
+                    parent, _, name = path.rpartition(".")
+                    model.get_submodule(parent)._modules[name] = layer
     return model
 
 
@@ -92,7 +104,10 @@ def _new_norm(change: SwapNorm, old: nn.Module) -> nn.Module:
     else:
         kind: Any = layers.FrozenBatchNorm if change.to == "frozen" else nn.SyncBatchNorm
         new = kind(channels, eps, old.momentum, affine, old.track_running_stats)
-    carry_over(old, new)
+    if change.by_hand:
+        new.to(next(old.parameters(), torch.zeros(()))).train(old.training)
+    else:
+        carry_over(old, new)
     if change.fused and not new._modules:
         new.register_forward_hook(run_children, prepend=True)
     for name in change.fused:
@@ -149,21 +164,21 @@ def _rewrite_forward(module: nn.Module, changes: list[SetArgument | SwapActivati
     """Only where a symbolic trace is the same in both modes, since it bakes in every Python decision."""
     name = type(module).__name__
     if any(getattr(change, "name", "") == "training" for change in changes):
-        raise Unsafe("a traced forward cannot follow the mode; `normaudit fix` on the file can make this edit")
+        raise CannotEdit("a traced forward cannot follow the mode; `normaudit fix` on the file can make this edit")
     try:
         graphs = []
         for training in (False, True):
             with in_mode(module, training):
                 graphs.append(ShallowTracer().trace(module))
     except Exception as error:  # noqa: BLE001  (the user's code can raise anything)
-        raise Unsafe(
+        raise CannotEdit(
             f"torch.fx cannot trace {name}.forward ({type(error).__name__}); "
             "`normaudit fix` on the file can make this edit"
         ) from None
     graph = graphs[1]
     optional = any(node.op == "placeholder" and node.args for node in graph.nodes)
     if str(graphs[0]) != str(graph) or optional:
-        raise Unsafe(
+        raise CannotEdit(
             f"{name}.forward depends on the mode or on optional arguments; "
             "`normaudit fix` on the file can make this edit"
         )
@@ -177,7 +192,7 @@ def _rewrite_forward(module: nn.Module, changes: list[SetArgument | SwapActivati
     for change in changes:
         assert change.call
         if not nodes[change.call.name]:
-            raise Unsafe(f"the {change.call.name} call was not found in {name}.forward")
+            raise CannotEdit(f"the {change.call.name} call was not found in {name}.forward")
         targets[nodes[change.call.name][change.call.ordinal % len(nodes[change.call.name])]] = change
     for node, change in targets.items():
         if isinstance(change, SetArgument):

@@ -10,7 +10,7 @@ from torch import nn
 from normaudit.nn.gains import gaussian_moments
 from normaudit.nn.standardized import STANDARDIZED
 from normaudit.probe.examination import Examination
-from normaudit.rewrite.changes import Convert, Unsafe
+from normaudit.rewrite.changes import CannotEdit, Convert
 from normaudit.rewrite.plan_norms import BatchNorm, fused_functions, norm_calls
 from normaudit.trace.activations import function_of, is_gate, is_swish
 from normaudit.trace.graph import Op
@@ -33,7 +33,7 @@ def layers_to_standardize(examination: Examination) -> list[Op]:
     layers = [op for op in examination.trace.layers if op.kind in (Kind.CONV, Kind.LINEAR) and reaches_norm(op)]
     for layer in layers:
         if type(layer.module) not in STANDARDIZED and type(layer.module) not in STANDARDIZED.values():
-            raise Unsafe(
+            raise CannotEdit(
                 f"{layer.path or 'a layer'} is a {type(layer.module).__name__}, which has no weight-standardized form"
             )
     return layers
@@ -49,13 +49,13 @@ def plan_normalizer_free(examination: Examination) -> Convert:
     norms: dict[str, Any] = {path: m for path, m in examination.model.named_modules() if isinstance(m, BatchNorm)}
     for path, ops in calls.items():
         if ops[0].name == "batch_norm" and path not in norms:
-            raise Unsafe(f"{path or 'the model'} calls batch_norm as a function")
+            raise CannotEdit(f"{path or 'the model'} calls batch_norm as a function")
         if (
             path in norms
             and not type(norms[path]).__module__.startswith("torch.nn.")
             and fused_functions(norms[path], ops[0])
         ):
-            raise Unsafe(f"{path} calls an activation from its own forward")
+            raise CannotEdit(f"{path} calls an activation from its own forward")
     blocks = {block.output: block for block in examination.blocks}
     ends = {block.output: end for block in blocks.values() if (end := _branch_end(block))}
     standardized = set(layers_to_standardize(examination))
@@ -67,7 +67,7 @@ def plan_normalizer_free(examination: Examination) -> Convert:
         """Chooses the scale that gives unit variance. A shared layer has to fit all of its calls."""
         scale = table.setdefault(op.path, float(f"{incoming**-0.5:.4g}"))
         if not 0.4 < scale**2 * incoming < 2.5:
-            raise Unsafe(f"{op.path} is called on signals of different sizes, and one fixed scale cannot suit them")
+            raise CannotEdit(f"{op.path} is called on signals of different sizes, and one fixed scale cannot suit them")
         return scale**2 * incoming
 
     for op in (op for op in examination.trace.ops if op.from_input):

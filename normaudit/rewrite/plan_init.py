@@ -6,7 +6,7 @@ import math
 
 from normaudit.findings import Finding
 from normaudit.probe.examination import Examination
-from normaudit.rewrite.changes import Reinitialize, Unsafe
+from normaudit.rewrite.changes import CannotEdit, Reinitialize
 from normaudit.trace.activations import activation_after, is_swish, negative_slope, suited_gain
 from normaudit.trace.graph import Op
 from normaudit.trace.origins import init_of
@@ -59,10 +59,10 @@ def reinitialize(
     for layer in ops:
         weights = weights_of(layer)
         if examination.is_pretrained(layer) or examination.is_trained(layer):
-            raise Unsafe("a new init would wipe out trained weights")
+            raise CannotEdit("a new init would wipe out trained weights")
         is_computed = len(weights) > 1 or any(layer.weight and w.numel != layer.weight.numel for w in weights)
         if is_computed and layer.kind is not Kind.RECURRENT:
-            raise Unsafe("the weight is computed from several parameters, as under weight normalization")
+            raise CannotEdit("the weight is computed from several parameters, as under weight normalization")
         activation = activation_after(layer) or (usual if vanishes else None)
         changes += [_change(weight, _suited(layer, weight, activation, strength), finding) for weight in weights]
         bias = bias_of(layer)
@@ -110,6 +110,6 @@ def scale_branches(examination: Examination, finding: Finding, ends: list[Op]) -
     depth = finding.evidence["blocks"]
     added = max(finding.evidence["growth"] ** (1 / depth) - 1, 1.0)
     if not math.isfinite(added) or added > 20:
-        raise Unsafe("the branches are far too large for a scale alone, so their init needs changing too")
+        raise CannotEdit("the branches are far too large for a scale alone, so their init needs changing too")
     code = f"{{w}}.data.mul_({(depth * added) ** -0.5:.2g})"
     return [_change(weights_of(end)[0], code, finding, scales=True) for end in ends]

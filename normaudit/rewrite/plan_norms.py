@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from normaudit.findings import Finding
 from normaudit.nn.swap import group_norm, run_children
 from normaudit.probe.examination import Examination
 from normaudit.remedies import ReplaceNorm
-from normaudit.rewrite.changes import NormKind, SwapNorm, Unsafe
+from normaudit.rewrite.changes import CannotEdit, NormKind, SwapNorm
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import has_learnt_statistics, is_synchronised
 from normaudit.trace.origins import loaded_at, origin_of
@@ -22,6 +23,7 @@ from normaudit.trace.table import Kind
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 _SMALLEST_GROUP = 3  # two values normalize to plus and minus one
+_ARITHMETIC = frozenset("add sub rsub mul div sqrt rsqrt pow square reciprocal lerp copy".split())
 _FUSABLE = {"relu": "ReLU", "relu6": "ReLU6", "silu": "SiLU", "gelu": "GELU", "mish": "Mish", "hardswish": "Hardswish"}
 
 
@@ -41,9 +43,11 @@ def mildest(examination: Examination, repair: ReplaceNorm, module: Any, calls: l
         if repair.pooling_helps and setup.parallel.value == "DistributedDataParallel" and not is_synchronised(module):
             return "sync"
         if unsure:
-            raise Unsafe("the checkpoint was not read and covers only some layers, so this one may have no statistics")
+            raise CannotEdit(
+                "the checkpoint was not read and covers only some layers, so this one may have no statistics"
+            )
     if len(calls[0].shape) == 2 and not any(op.weight for op in upstream(calls[0])):
-        raise Unsafe("it standardizes the raw features, which no per-sample norm can do")
+        raise CannotEdit("it standardizes the raw features, which no per-sample norm can do")
     return "ln" if repair.per_position or len(calls[0].shape) == 2 else "gn"
 
 
@@ -57,7 +61,7 @@ def swap(
 ) -> SwapNorm:
     module: Any = examination.model.get_submodule(path)
     if not path or not isinstance(module, BatchNorm | nn.GroupNorm | nn.modules.instancenorm._InstanceNorm):
-        raise Unsafe(
+        raise CannotEdit(
             "it is a function call or a layer of your own, not one of torch's norm layers"
             if path
             else "it is the whole model, or a function call in it"
@@ -68,7 +72,7 @@ def swap(
     positions = min((op.numel // (op.shape[0] * op.shape[1]) for op in calls), default=1)
     plain = type(module).__module__.startswith("torch.nn.")
     if not plain and not calls:
-        raise Unsafe("it is a subclass that never ran, so what it does is unknown")
+        raise CannotEdit("it is a subclass that never ran, so what it does is unknown")
 
     if (
         to in ("gn", "ln", "in")
@@ -76,19 +80,19 @@ def swap(
         and rank == 2
         and any(_feeds_the_loss(op, examination) for op in calls)
     ):
-        raise Unsafe("it standardizes embeddings over the batch for the loss, as in Barlow Twins")
+        raise CannotEdit("it standardizes embeddings over the batch for the loss, as in Barlow Twins")
     if to == "gn" and groups and channels % groups:
-        raise Unsafe(f"{groups} groups do not divide {channels} channels")
-    per_group = channels // (groups or group_norm(channels).num_groups)  # type: ignore[operator]
+        raise CannotEdit(f"{groups} groups do not divide {channels} channels")
+    per_group = channels // (groups or group_norm(channels).num_groups)
     size = {"gn": per_group * positions, "ln": channels, "in": positions}.get(to)
     if size is not None and size < _SMALLEST_GROUP:
-        raise Unsafe(
+        raise CannotEdit(
             f"each group would hold {size} value{'s' * (size > 1)}, so the output would ignore the input"
             if calls
             else "it never ran, so the size of its maps is unknown"
         )
     if to == "frozen" and not getattr(module, "track_running_stats", False):
-        raise Unsafe("it keeps no running statistics to freeze")
+        raise CannotEdit("it keeps no running statistics to freeze")
     kind: NormKind = "channel_ln" if to == "ln" and rank > 2 else to  # type: ignore[assignment]
     loaded, origin = loaded_at(module), origin_of(module)
     return SwapNorm(
@@ -100,11 +104,40 @@ def swap(
         rank=rank,
         eps=module.eps,
         affine=module.affine,
+        bias=not module.affine or module.bias is not None,
         groups=groups if to == "gn" else None,
         fused=() if plain else fused_functions(module, calls[0]),
-        plain=plain and not module._modules,
+        plain=plain and not (module._modules or module._forward_hooks or module._forward_pre_hooks),
         pretrained_at=loaded.site if loaded else None,
         loaded_while_built=bool(loaded and (loaded.in_constructor or (origin and loaded.site in origin.sites))),
+    )
+
+
+def swap_handwritten(examination: Examination, statistic: Op, per_position: bool, finding: Finding) -> SwapNorm:
+    """For a module that does nothing but normalize, scale and shift its one input."""
+    module: Any = statistic.module
+    own = [op for op in examination.trace.ops if op.module is module and op.from_input]
+    entry, parameters = own[0].source, list(module.parameters())
+    is_arithmetic = all(keeps_values(op) or op.kind is Kind.REDUCE or op.name in _ARITHMETIC for op in own)
+    takes_one = len(inspect.signature(module.forward).parameters) == 1
+    if not (statistic.path and is_arithmetic and takes_one) or module._modules or own[-1].shape != entry.shape:
+        raise CannotEdit("the norm is written by hand, in a module that does other things too")
+    starts = [set(parameter.flatten().tolist()) for parameter in parameters]
+    if starts not in ([], [{0}, {1}], [{1}, {0}]) or loaded_at(module) or examination.subject.is_trained:
+        raise CannotEdit("the norm is written by hand, and has other parameters than a fresh scale and shift")
+    rank, is_last = len(entry.shape), entry.channel_dim == len(entry.shape) - 1
+    if entry.units < _SMALLEST_GROUP or not (is_last or entry.channel_dim == 1):
+        raise CannotEdit("no norm layer of torch's fits its input")
+    return SwapNorm(
+        path=statistic.path,
+        finding=finding,
+        to="ln" if is_last else "channel_ln" if per_position else "gn",
+        old=type(module).__name__,
+        channels=entry.units,
+        rank=rank,
+        eps=1e-5,
+        affine=bool(parameters),
+        by_hand=True,
     )
 
 
@@ -117,7 +150,7 @@ def _feeds_the_loss(op: Op, examination: Examination) -> bool:
 def fused_functions(module: Any, call: Op) -> tuple[str, ...]:
     """Runs a subclass beside plain BatchNorm and its children, to be sure that they are all it does."""
     if not isinstance(module, BatchNorm):
-        raise Unsafe(f"{type(module).__name__} is a subclass with a forward of its own")
+        raise CannotEdit(f"{type(module).__name__} is a subclass with a forward of its own")
     fused = tuple(_FUSABLE[user.name] for user in call.users if user.module is module and user.name in _FUSABLE)
     with seeded(), torch.no_grad():
         twin = copy.deepcopy(module).float().cpu()
@@ -133,7 +166,7 @@ def fused_functions(module: Any, call: Op) -> tuple[str, ...]:
             except Exception:  # noqa: BLE001  (the user's code can raise anything)
                 same = False
             if not same and (training == module.training or not training):
-                raise Unsafe(f"{type(module).__name__} does more than BatchNorm and an activation")
+                raise CannotEdit(f"{type(module).__name__} does more than BatchNorm and an activation")
     return fused
 
 

@@ -14,10 +14,11 @@ from normaudit.findings import Finding, Location
 from normaudit.nn.recurrent import LAYER_NORMALIZED
 from normaudit.probe.examination import Examination
 from normaudit.probe.experiments import in_mode
-from normaudit.project.readers import ORDER_ONLY, VALUES_AND_ORDER
 from normaudit.remedies import (
     DropLastBatch,
+    DropoutAfterNorm,
     PassArgument,
+    PassLogits,
     Redraw,
     RemoveActivation,
     Repair,
@@ -30,21 +31,24 @@ from normaudit.rewrite import plan_free, plan_init, plan_norms
 from normaudit.rewrite.changes import (
     Calibrate,
     Call,
+    CannotEdit,
     Change,
     DropLast,
+    MoveDropout,
     NormalizeRecurrent,
     Part,
     Plan,
     SetArgument,
     SwapActivation,
     SwapNorm,
-    Unsafe,
+    UndoSquash,
 )
 from normaudit.rewrite.plan_norms import BatchNorm
 from normaudit.trace.activations import activation_after, is_gate
 from normaudit.trace.frames import is_users
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import has_learnt_statistics
+from normaudit.trace.objective import Use
 from normaudit.trace.origins import defined_at, init_of, loaded_at, origin_of
 from normaudit.trace.queries import consumers, weights_of
 from normaudit.trace.table import Kind, Trait
@@ -58,6 +62,7 @@ class Request:
     to: str = "auto"
     groups: int | None = None
     for_source: bool = False
+    unsafe: bool = False
     wanted: Callable[[Finding], bool] | None = None  # leaves out the findings that the user has silenced
 
 
@@ -75,7 +80,7 @@ class Planner:
                 self.plan.changes.append(plan_free.plan_normalizer_free(self.examination))
             elif to == "gn-ws" and norms:
                 self.plan.changes.append(plan_free.plan_standardization(self.examination))
-        except Unsafe as reason:
+        except CannotEdit as reason:
             self.plan.decline(str(reason))
             return self.plan
         functional = [
@@ -93,7 +98,7 @@ class Planner:
                 self.plan.changes.append(
                     plan_norms.swap(self.examination, path, to.removesuffix("-ws"), calls, self.request.groups)
                 )
-            except Unsafe as reason:
+            except CannotEdit as reason:
                 self.plan.decline(str(reason), modules=(path,))
         if to == "ln":
             recurrent = (
@@ -125,16 +130,14 @@ class Planner:
         ):
             try:
                 if finding.remedy is None:
-                    if not self._swapped(finding.modules) or finding.rule != "dropout-before-bn":
-                        raise Unsafe("there is no safe automatic repair")
-                    continue
+                    raise CannotEdit("there is no safe automatic repair")
                 ops = [self.examination.trace.ops[index] for index in finding.remedy.ops]
                 taken = set(map(_target, self.plan.changes))
                 for change in self._changes_for(finding, finding.remedy.repair, ops):
                     if _target(change) not in taken:
                         taken.add(_target(change))
                         self.plan.changes.append(change)
-            except Unsafe as reason:
+            except CannotEdit as reason:
                 self.plan.decline(str(reason), finding)
         return self._with_notes()
 
@@ -148,6 +151,10 @@ class Planner:
                 return self._set_argument(finding, repair, ops)
             case RemoveActivation():
                 return self._remove_activation(finding, ops)
+            case PassLogits():
+                return self._pass_logits(finding, ops)
+            case DropoutAfterNorm():
+                return [] if self._swapped(finding.modules) else [self._move_dropout(finding, op) for op in ops]
             case ReplaceActivation(is_output):
                 last = "softplus" if is_output else "leaky_relu"
                 return [
@@ -184,7 +191,7 @@ class Planner:
     def _replace_norm(self, finding: Finding, repair: ReplaceNorm, ops: list[Op]) -> list[Change]:
         examination = self.examination
         if any(op.kind is not Kind.NORM for op in ops):
-            raise Unsafe("the norm is written by hand")
+            return [plan_norms.swap_handwritten(examination, op, repair.per_position, finding) for op in ops]
         kinds = {op.path: plan_norms.mildest(examination, repair, op.module, [op]) for op in ops}
         usual = next(iter(kinds.values()))
         paths = list(kinds) if usual == "frozen" else self._line_mates(kinds)
@@ -200,7 +207,7 @@ class Planner:
         if self._swapped(finding.modules):
             return []
         if not isinstance(loader, Location):
-            raise Unsafe("the loader is not part of the model")
+            raise CannotEdit("the loader is not part of the model")
         return [DropLast(finding=finding, loader=loader)]
 
     def _set_argument(self, finding: Finding, repair: PassArgument, ops: list[Op]) -> list[Change]:
@@ -208,7 +215,7 @@ class Planner:
         if name == "bias" and self._swapped(user.path for op in ops for user in consumers(op)):
             return []  # the bias is redundant only before BatchNorm
         if name == "bias" and any(self._swapped([user.path]) for op in ops for user in consumers(op)):
-            raise Unsafe("some of the norms after this line are being replaced")
+            raise CannotEdit("some of the norms after this line are being replaced")
         changes: list[Change] = []
         for op in ops:
             swap = next((c for c in self.plan.changes if isinstance(c, SwapNorm) and c.path == op.path), None)
@@ -217,7 +224,7 @@ class Planner:
             if swap and (name != "eps" or swap.to != "frozen") and (swap.to != "sync" or name == "eps"):
                 continue
             if name == "eps" and op.module is not None and (has_learnt_statistics(op.module) or loaded_at(op.module)):
-                raise Unsafe("the weights were trained with this eps")
+                raise CannotEdit("the weights were trained with this eps")
             in_layer = _is_layer_of(op) and name != "training"
             names = list(inspect.signature(type(op.module)).parameters) if in_layer else op.spec.signature
             changes.append(
@@ -226,7 +233,7 @@ class Planner:
                     finding=finding,
                     name=name,
                     value=repair.value,
-                    old=getattr(op.module, name, None) if in_layer and name != "bias" else None,
+                    risk=repair.guess,
                     position=names.index(name) if name in names else None,
                     remove=repair.remove,
                     call=None if in_layer else self._call(op),
@@ -262,23 +269,47 @@ class Planner:
         return [SwapActivation(path=path, finding=finding, old=op.name, to=to) for path in paths]
 
     def _remove_activation(self, finding: Finding, ops: list[Op]) -> list[Change]:
-        if self.examination.is_trained(ops[0]) and finding.rule != "double-squash":
-            self.plan.notes.append("The weights were trained with this ReLU, so fine-tune after removing it.")
         changes: list[Change] = []
         for op in ops:
             if any(user.weight or user.kind in (Kind.PRODUCT, Kind.SCALE) for user in consumers(op)):
-                raise Unsafe(f"other layers use the output of this {op.name} too")
-            squashes = op.has(Trait.GATE)
-            for use in self.examination.uses(op) if squashes else ():
-                if Trait.TAKES_LOGITS not in use.spec.traits and use.spec.name not in ORDER_ONLY | VALUES_AND_ORDER:
-                    raise Unsafe(f"{use.location or use.spec.name} also reads these probabilities")
-            gives_logits = squashes and self.examination.is_returned(op)
-            if gives_logits:
-                self.plan.notes.append(
-                    f"The model now returns logits: apply {op.name} wherever you read probabilities from it."
-                )
-            changes += [replace(c, gives_logits=gives_logits) for c in self._activation_change(finding, op, None)]
+                raise CannotEdit(f"other layers use the output of this {op.name} too")
+            changes += self._activation_change(finding, op, None)
         return changes
+
+    def _pass_logits(self, finding: Finding, ops: list[Op]) -> list[Change]:
+        """At the loss, so that whoever reads the probabilities still gets them."""
+        examination = self.examination
+        changes: list[Change] = [
+            _undo_squash(finding, first, [loss], False)
+            for first, loss in examination.subject.training.squashes
+            if first.location == finding.location and not ops
+        ]
+        for op in ops:
+            uses, is_returned = examination.uses(op), examination.is_returned(op)
+            losses = [use for use in uses if Trait.TAKES_LOGITS in use.spec.traits]
+            if self.request.for_source and (is_returned or losses != uses):
+                changes.append(_undo_squash(finding, Use(op.spec, op.location, site=op.site), losses, is_returned))
+            elif losses != uses:
+                raise CannotEdit("other code in the model also reads these probabilities")
+            else:
+                changes += [replace(c, before_loss=not is_returned) for c in self._activation_change(finding, op, None)]
+                self.plan.notes += [f"The model now returns logits: apply {op.name} to read them."] * is_returned
+        return changes
+
+    def _move_dropout(self, finding: Finding, norm: Op) -> MoveDropout:
+        """Only past activations that a dropout commutes with."""
+        chain = [norm, norm.source]
+        while chain[-1].name in ("relu", "leaky_relu", "prelu"):
+            chain.append(chain[-1].source)
+        if chain[-1].kind is not Kind.DROPOUT or any(len(op.users) > 1 for op in chain[1:]):
+            raise CannotEdit("other layers lie between the dropout and the norm, or use its output")
+        parents = {op.path.rpartition(".")[0] for op in chain}
+        holder = self.examination.model.get_submodule(min(parents))
+        if len(parents) == 1 and isinstance(holder, nn.Sequential) and all(map(_is_layer_of, chain)):
+            return MoveDropout(path=norm.path, finding=finding, layers=tuple(op.path for op in reversed(chain)))
+        if not self.request.for_source:
+            raise CannotEdit("`normaudit fix` on the file can make this edit")
+        return MoveDropout(path=norm.path, finding=finding, calls=(chain[-1].site, norm.site))
 
     def _init(self, finding: Finding, vanishes: bool, ops: list[Op]) -> list[Change]:
         if vanishes:  # the layers after the run's last activation were built the same way
@@ -303,7 +334,6 @@ class Planner:
 
     def _with_notes(self) -> Plan:
         changes, notes, examination = self.plan.changes, self.plan.notes, self.examination
-        kinds = {change.to for change in changes if isinstance(change, SwapNorm)}
         if changes and self.request.to == "nf":
             head = examination.trace.layers[-1].path
             notes += [
@@ -313,12 +343,6 @@ class Planner:
                 "BatchNorm's noise also regularized the model, so expect to need more "
                 "dropout, stochastic depth or augmentation.",
             ]
-        elif kinds - {"frozen", "sync"} or any(isinstance(change, NormalizeRecurrent) for change in changes):
-            notes.append(
-                "This needs retraining: weights learnt with the old layers do not "
-                "suit the new ones, and old checkpoints "
-                "no longer load strictly. A swap can cost accuracy, which --trial measures."
-            )
         frozen = [
             examination.model.get_submodule(c.path) for c in changes if isinstance(c, SwapNorm) and c.to == "frozen"
         ]
@@ -326,16 +350,28 @@ class Planner:
             notes.append(
                 "Some frozen layers have no learnt statistics yet, so they normalize nothing until you load weights."
             )
-        if any(isinstance(change, SetArgument) and change.name == "bias" for change in changes):
-            notes.append(
-                "Old checkpoints hold the removed biases, so they no longer load strictly; --weights converts one."
-            )
         self.plan.notes = list(dict.fromkeys(notes))
         return self.plan
 
 
 def _target(change: Change) -> tuple[Any, ...]:
-    return type(change), change.path, getattr(change, "name", None), getattr(change, "call", None)
+    return type(change), change.path, *(getattr(change, name, None) for name in ("name", "call", "squash"))
+
+
+def _undo_squash(finding: Finding, squash: Use, losses: list[Use], is_returned: bool) -> UndoSquash:
+    sites = tuple(dict.fromkeys(use.site for use in losses if use.site and is_users(use.site.location.file)))
+    if not sites or any(use.spec != losses[0].spec for use in losses):
+        raise CannotEdit("the loss is computed inside a library, or is of several kinds")
+    loss = losses[0].spec
+    return UndoSquash(
+        finding=finding,
+        old=squash.spec.name,
+        squash=squash.site,
+        loss=loss.name,
+        losses=sites,
+        over_classes=loss.kind is Kind.SOFTMAX or Trait.CLASS_AXIS_1 in loss.traits,
+        is_returned=is_returned,
+    )
 
 
 def _is_layer_of(op: Op) -> bool:

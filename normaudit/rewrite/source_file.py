@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 import io
+import itertools
 import re
 import textwrap
 import tokenize
@@ -13,20 +14,24 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from normaudit.project.outline import Function, ancestors, last_name, parents_in, statements
-from normaudit.rewrite.changes import Unsafe
+from normaudit.project import notebooks
+from normaudit.project.files import parse, read_source
+from normaudit.project.outline import Function, ancestors, is_main_guard, last_name, parents_in, statements
+from normaudit.rewrite.changes import CannotEdit
 from normaudit.trace.origins import Site
+
+_HELPERS_IMPORTS = {"Any": "typing", "Tensor": "torch"}
 
 
 class SourceFile:
     def __init__(self, path: Path) -> None:
-        if path.suffix != ".py":
-            raise Unsafe("fix does not edit notebooks; call normaudit.fix(model) in a cell")
         self.path = path
+        self.text = read_source(path)
+        self.tree = parse(path, self.text)
         self.original = path.read_bytes()
         self.encoding = tokenize.detect_encoding(io.BytesIO(self.original).readline)[0]
-        self.text = self.original.decode(self.encoding)
-        self.tree = ast.parse(self.original)
+        if path.suffix != ".ipynb":
+            self.text = self.original.decode(self.encoding)  # with its own line ends
         self.lines = io.StringIO(self.text, newline="").readlines()
         self.newline = next(iter(re.findall(r"\r\n|\n|\r", self.text)), "\n")
         self.edits: dict[tuple[int, int], str] = {}
@@ -47,6 +52,11 @@ class SourceFile:
     def indent_unit(self) -> str:
         blocks = (node.body[0] for node in self.tree.body if isinstance(node, ast.ClassDef | Function))
         return next(filter(None, map(self.indent_of, blocks)), "    ")
+
+    @cached_property
+    def is_typed(self) -> bool:
+        functions = [node for node in ast.walk(self.tree) if isinstance(node, Function)]
+        return 2 * sum(bool(f.returns or any(a.annotation for a in f.args.args)) for f in functions) > len(functions)
 
     def indent_of(self, node: ast.stmt) -> str:
         line = self.lines[node.lineno - 1]
@@ -79,6 +89,36 @@ class SourceFile:
     def statement_of(self, node: ast.AST) -> ast.stmt:
         return next(other for other in (node, *self.ancestors(node)) if isinstance(other, ast.stmt))
 
+    def conditions_of(self, node: ast.AST) -> list[ast.expr]:
+        """Those that must hold for a node to run."""
+        found = []
+        for inner, outer in itertools.pairwise([node, *self.ancestors(node)]):
+            if isinstance(outer, ast.If) and inner not in outer.orelse and not is_main_guard(outer):
+                found.append(outer.test)
+            found += [outer.test] if isinstance(outer, ast.IfExp) else []
+            found += [test for generator in getattr(outer, "generators", ()) for test in generator.ifs]
+        return found
+
+    def is_method(self, call: ast.Call) -> bool:
+        """`x.relu()`, as against `F.relu(x)`."""
+        head = call.func
+        while isinstance(head, ast.Attribute):
+            head = head.value
+        imported = {a.asname or a.name.split(".")[0] for a in ast.walk(self.tree) if isinstance(a, ast.alias)}
+        return head is not call.func and not (isinstance(head, ast.Name) and head.id in imported)
+
+    def operand(self, call: ast.Call) -> ast.expr | None:
+        """The `x` of `x.relu()` or `F.relu(x)`."""
+        is_own = isinstance(call.func, ast.Attribute) and ast.unparse(call.func.value) == "self"
+        if isinstance(call.func, ast.Attribute) and self.is_method(call) and not is_own:
+            return call.func.value
+        return self.argument(call, "input", 0)
+
+    def bracketed(self, node: ast.expr) -> str:
+        """Its text, fit to stand inside any expression."""
+        is_atom = isinstance(node, ast.Name | ast.Call | ast.Attribute | ast.Subscript)
+        return self.code(node) if is_atom else f"({self.code(node)})"
+
     def definition_around(self, node: ast.AST) -> str:
         """The top-level class or function that holds a node."""
         return next(
@@ -99,7 +139,7 @@ class SourceFile:
             if len(calls) > 1 and not any(map(self._shares_statement_with_a_scope, calls)):
                 calls = [call for call in in_turn[site.ordinal : site.ordinal + 1] if call in calls]
         if len(calls) != 1:
-            raise Unsafe(f"the call at {site.location} cannot be told from the others on its line")
+            raise CannotEdit(f"the call at {site.location} cannot be told from the others on its line")
         return calls[0]
 
     def _shares_statement_with_a_scope(self, call: ast.Call) -> bool:
@@ -108,7 +148,7 @@ class SourceFile:
 
     def splice(self, span: tuple[int, int], text: str) -> None:
         if self.edits.setdefault(span, text) != text:
-            raise Unsafe(
+            raise CannotEdit(
                 "the layers built at "
                 f"{self.path.name}:{self.text.count(self.newline, 0, span[0]) + 1} need different changes"
             )
@@ -123,8 +163,23 @@ class SourceFile:
             and position is not None
             and any(isinstance(arg, ast.Starred) for arg in call.args[: position + 1])
         ):
-            raise Unsafe(f"the arguments at {self.path.name}:{call.lineno} are unpacked from a list")
+            raise CannotEdit(f"the arguments at {self.path.name}:{call.lineno} are unpacked from a list")
         return named or (call.args[position] if position is not None and position < len(call.args) else None)
+
+    def remove(self, statement: ast.stmt) -> None:
+        start, end = self._line_starts[statement.lineno - 1], self._line_starts[statement.end_lineno or 0]
+        first, last = self.span(statement)
+        if (self.text[start:first] + self.text[last:end]).strip():
+            raise CannotEdit(f"{self.path.name}:{statement.lineno} holds a comment or another statement")
+        self.splice((start, end), "")
+
+    def put_argument(self, call: ast.Call, name: str, position: int | None, text: str) -> None:
+        if given := self.argument(call, name, position):
+            self.replace(given, text)
+        elif any(keyword.arg is None for keyword in call.keywords) and name != "drop_last":
+            raise CannotEdit(f"the arguments at {self.path.name}:{call.lineno} are unpacked from a dict")
+        else:
+            self.add_keyword(call, f"{name}={text}")
 
     def add_keyword(self, call: ast.Call, text: str) -> None:
         given = [*call.args, *call.keywords]
@@ -152,7 +207,7 @@ class SourceFile:
         if self._offset(statement.lineno, statement.col_offset) != self._line_starts[statement.lineno - 1] + len(
             self.indent_of(statement)
         ):
-            raise Unsafe(f"{self.path.name}:{statement.lineno} holds several statements")
+            raise CannotEdit(f"{self.path.name}:{statement.lineno} holds several statements")
         last = statement.end_lineno or statement.lineno
         unfinished = "" if self.lines[last - 1].endswith(("\n", "\r")) else self.newline
         self.insert(self._line_starts[last], unfinished + self._laid_out(code, self.indent_of(statement)))
@@ -187,7 +242,7 @@ class SourceFile:
         ):
             return f"torch.{name}"
         if name in self._bound_names:
-            raise Unsafe(f"{self.path.name} already uses the name {name}")
+            raise CannotEdit(f"{self.path.name} already uses the name {name}")
         self._add_at_top(f"from {module} import {name}")
         return name
 
@@ -217,10 +272,11 @@ class SourceFile:
         )
         if there:
             return there.name
+        scope = vars(inspect.getmodule(definition))
         for part in ast.walk(node):
-            if isinstance(part, ast.arg):
+            if isinstance(part, ast.arg) and not self.is_typed:
                 part.annotation = None
-            elif isinstance(part, Function):
+            elif isinstance(part, Function) and not self.is_typed:
                 part.returns = None
                 part.body = [
                     ast.copy_location(ast.Assign([s.target], s.value), s)
@@ -228,14 +284,18 @@ class SourceFile:
                     else s
                     for s in part.body
                 ]
-            elif (
-                isinstance(part, ast.Name)
-                and part.id != node.name
-                and inspect.isfunction(needed := getattr(definition, "__globals__", {}).get(part.id))
-            ):
-                part.id = self.helper(needed)
+        name = node.name
         while node.name in self._bound_names:
             node.name += "_"
+        for part in (part for part in ast.walk(node) if isinstance(part, ast.Name)):
+            if part.id == name:
+                part.id = node.name
+            elif inspect.isfunction(needed := scope.get(part.id)):
+                part.id = self.helper(needed)
+            elif part.id in _HELPERS_IMPORTS:
+                part.id = self.imported(_HELPERS_IMPORTS[part.id], part.id)
+            elif part.id == "F":
+                part.id = "nn.functional"
         code = self.with_nn(ast.unparse(node).replace("'", '"').replace('"s ', "'s "))
         self._add_at_top(f"\n\n{code}")
         return node.name
@@ -254,13 +314,15 @@ class SourceFile:
             after = self._last_import.end_lineno or 0  # two blank lines follow a helper too
             missing = sum(bool(line.strip()) for line in self.lines[after : after + 2])
             pieces.append((self._line_starts[after], 0, self._line_starts[after], self.newline * missing))
-        parts, done = [], 0
-        for start, _, end, text in sorted(pieces, key=lambda piece: piece[:2]):
-            if start < done:
-                raise Unsafe(f"two edits of {self.path.name} overlap")
-            parts += [self.text[done:start], text]
-            done = end
-        return ("".join(parts) + self.text[done:]).encode(self.encoding)
+        splices = [(start, end, text) for start, _, end, text in sorted(pieces, key=lambda piece: piece[:2])]
+        if any(later[0] < earlier[1] for earlier, later in itertools.pairwise(splices)):
+            raise CannotEdit(f"two edits of {self.path.name} overlap")
+        if self.path.suffix != ".ipynb":
+            return notebooks.spliced(self.text, splices).encode(self.encoding)
+        try:
+            return notebooks.with_edits(self.original.decode(self.encoding), splices).encode(self.encoding)
+        except ValueError as error:
+            raise CannotEdit(str(error)) from None
 
 
 def names_call(*names: str) -> Callable[[ast.Call], bool]:

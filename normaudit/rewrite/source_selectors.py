@@ -4,32 +4,40 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TypeGuard
 
 from normaudit.project.outline import Function, last_name
 from normaudit.rewrite.changes import SwapNorm
 from normaudit.rewrite.source_file import SourceFile
-from normaudit.rewrite.source_scope import ModelSource
+from normaudit.rewrite.source_scope import ModelSource, is_within
 
 _ABOUT_STATISTICS = re.compile(r"running_|momentum|\.eval\(|\.train\(|requires_grad|num_batches|num_features|reset_")
 
 
-def mend_class_tests(source: ModelSource, swaps: list[SwapNorm], holders: set[str]) -> None:
-    """`holders` names the classes that contain a swapped layer. Other layer classes are left alone."""
-    for file in source.workspace.editable(source.executed) if swaps else ():
-        concerned = (top for top in file.tree.body if not _is_layer_class(top) or top.name in holders)
-        for node in (node for top in concerned for node in ast.walk(top)):
-            if isinstance(node, ast.Call) and last_name(node) == "isinstance" and len(node.args) == 2:
-                _mend_isinstance(file, node, swaps)
-            elif isinstance(node, ast.Compare) and len(node.ops) == 1:
-                _mend_comparison(file, node, swaps)
+def nodes_about(source: ModelSource, paths: list[str]) -> Iterator[tuple[SourceFile, ast.AST]]:
+    """The code that may be about these layers: all that uses the model, less the layer classes that hold none."""
+    holders = {part.kind for path, part in source.parts.items() if any(is_within(one, path) for one in paths)}
+    holders -= {source.parts[path].kind for path in paths if path}
+    for file in source.user_files():
+        for top in file.tree.body:
+            if not _is_layer_class(top) or top.name in holders:
+                yield from ((file, node) for node in ast.walk(top))
+
+
+def mend_class_tests(source: ModelSource, swaps: list[SwapNorm]) -> None:
+    for file, node in nodes_about(source, [swap.path for swap in swaps]) if swaps else ():
+        if isinstance(node, ast.Call) and last_name(node) == "isinstance" and len(node.args) == 2:
+            _mend_isinstance(file, node, swaps)
+        elif isinstance(node, ast.Compare) and len(node.ops) == 1:
+            _mend_comparison(file, node, swaps)
 
 
 def _is_layer_class(node: ast.stmt) -> TypeGuard[ast.ClassDef]:
-    return isinstance(node, ast.ClassDef) and any(
-        isinstance(part, Function) and part.name == "forward" for part in node.body
-    )
+    if not isinstance(node, ast.ClassDef):
+        return False
+    is_norm = any("Norm" in last_name(base) for base in node.bases)
+    return is_norm or any(isinstance(part, Function) and part.name == "forward" for part in node.body)
 
 
 def _additions(file: SourceFile, node: ast.expr, swaps: Iterable[SwapNorm], present: str) -> list[str]:

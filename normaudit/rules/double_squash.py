@@ -3,7 +3,7 @@ from dataclasses import replace
 
 from normaudit.findings import Evidence
 from normaudit.probe.examination import Examination
-from normaudit.remedies import RemoveActivation
+from normaudit.remedies import PassLogits
 from normaudit.rules.rule import Hit, Rule, returns_unread
 from normaudit.trace.objective import Use
 from normaudit.trace.table import Kind, Trait
@@ -14,7 +14,7 @@ def check(examination: Examination) -> Iterator[Hit]:
         again = (use for use in examination.uses(op) if _squashes_again(op.name, use)) if op.has(Trait.GATE) else ()
         for use in list(again)[:1]:
             hit = _hit(Use(op.spec, examination.place(op)), use)
-            yield replace(hit, ops=[op], related=[use.location, op.location], repair=RemoveActivation())
+            yield replace(hit, ops=[op], related=[use.location, op.location])
     for first, loss in examination.subject.training.squashes:
         if _squashes_again(first.spec.name, loss):
             yield _hit(first, loss)
@@ -32,7 +32,7 @@ def _hit(first: Use, second: Use) -> Hit:
         "between 0 and 1 no prediction can be confident, and gradients are weak"
     )
     advice = f"remove the {first.spec.name} and pass logits"
-    return Hit("error", first.location, [], cause, advice, {"loss": second.spec.name}, [second.location])
+    return Hit("error", first.location, [], cause, advice, {"loss": second.spec.name}, [second.location], PassLogits())
 
 
 RULE = Rule("double-squash", check, needs={Evidence.LOSS: returns_unread(Trait.GATE)}, needs_script=True)

@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 
 from normaudit.probe.examination import Examination
+from normaudit.remedies import DropoutAfterNorm
 from normaudit.rules.rule import Hit, Rule, short
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import live_batch_norms
@@ -27,6 +28,7 @@ def check(examination: Examination) -> Iterator[Hit]:
                 "move the dropout after the last BatchNorm",
                 {"variance_ratio": shift},
                 [examination.place(dropout)],
+                DropoutAfterNorm(),
             )
 
 

@@ -59,8 +59,10 @@ class DryRun:
         self.tensors = TensorMode(self.snapshots)
         self.script = Script(job, project, self.runtime)
         self._answers = Answers(self.runtime, self.snapshots, self.running, self._is_wanted, self.tensors.made_up_sizes)
-        self.checkpoints = Checkpoints(self.runtime, self.snapshots)
+        self.checkpoints = Checkpoints(self.runtime, self.snapshots, job.outdated)
         self._called: set[nn.Module] = set()
+        self.runtime.covers = job.transcribe
+        self.modules: list[nn.Module] = []  # all that the script builds, if it is transcribed
 
     def run(self) -> None:
         """The patches that serve only the script are undone at its end. Those that models need stay."""
@@ -82,6 +84,8 @@ class DryRun:
             training.install_for_script(patches, runtime)
             Loaders(runtime).install(patches)
             self.install_construction(patches)
+            if self.job.transcribe:
+                patches.after(nn.Module, "__init__", self.modules.append)
             self.observer.execute = self._answer
             self.observer.install(patches)
             watchdog.install(patches, runtime, self.job.seconds)

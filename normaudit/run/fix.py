@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from normaudit.findings import AuditError, ModelReport
+from normaudit.infer.transcript import Transcript
 from normaudit.project.config import Config
 from normaudit.project.gate import is_wanted
-from normaudit.project.readers import batch_norm_users, probability_reader
 from normaudit.project.sharing import models_using
 from normaudit.results import Declined, FixResult
-from normaudit.rewrite.changes import Convert, Plan, SwapNorm, Unsafe
+from normaudit.rewrite.changes import CannotEdit, Plan
 from normaudit.rewrite.planner import Request
 from normaudit.rewrite.source import write_plan
 from normaudit.rewrite.source_norms import STYLES, Style
-from normaudit.rewrite.source_scope import ModelSource, Workspace
+from normaudit.rewrite.source_scope import ModelSource, ScriptRun, Workspace
 from normaudit.run import tasks
 from normaudit.run.pool import Limits
+from normaudit.run.programs import Programs
 from normaudit.run.scan import failure, is_unused, without_repeats
 from normaudit.run.schedule import Outcome, Progress, Schedule
 from normaudit.run.targets import find_targets
 from normaudit.verify.checks import did_not_run
 from normaudit.verify.fixer import Measures, compare, result_of
+from normaudit.verify.program import Lines, Rerun, check_program
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,6 @@ def _reasons(plan: Plan) -> set[str | None]:
     return {change.finding.rule if change.finding else None for change in chief}
 
 
-def _removes_batch_norm(plan: Plan) -> bool:
-    return any(isinstance(c, Convert) or (isinstance(c, SwapNorm) and c.to != "frozen") for c in plan.changes)
-
-
 def _identity(outcome: Outcome) -> object:
     report = outcome.result.before.snapshot.report
     return report.definition or (outcome.name, report.location)
@@ -67,18 +66,6 @@ def _withdrawn(result: FixResult) -> FixResult:
     return replace(result, changes=(), notes=(), declined=(*result.declined, *reason))
 
 
-def _home(outcome: Outcome) -> Path:
-    defined_at = outcome.result.parts[""].defined_at
-    return Path(defined_at.file) if defined_at else outcome.candidate.file
-
-
-def _makers(outcome: Outcome) -> set[str]:
-    """The names whose call gives the model: its own, its class's, and that of the function that builds it."""
-    root = outcome.result.parts[""]
-    builders = [site.function for site in root.origin.sites[:1]] if root.origin else []
-    return {outcome.name, root.kind, *builders} - {"main"}
-
-
 class SourceFixer:
     def __init__(
         self, texts: Sequence[str], config: Config, limits: Limits, progress: Progress, measures: Measures
@@ -86,6 +73,8 @@ class SourceFixer:
         self.config, self.limits, self.progress, self.measures = config, limits, progress, measures
         self.targets = find_targets(texts, config.excludes)
         self.planned: list[Outcome] = []
+        self.programs: dict[Path, Programs] = {}
+        self.transcripts: dict[int, Transcript] = {}  # of the jobs that were planned on
 
     def run(self, request: Request) -> SourceFix:
         if any(candidate.module for candidate in self.targets.candidates):
@@ -94,8 +83,10 @@ class SourceFixer:
             path: path.stat().st_ctime_ns for project in self.targets.projects.values() for path in project.sources
         }
         request = replace(request, wanted=partial(is_wanted, self.config.select, self.config.ignore))
-        outcomes = self._schedule(partial(tasks.plan_fix, request=request, measures=self.measures)).run()
-        outcomes = without_repeats(outcomes, self.targets, self.config, lambda planned: planned.before.snapshot.report)
+        schedule = self._schedule(partial(tasks.plan_fix, request=request, measures=self.measures))
+        outcomes = without_repeats(
+            schedule.run(), self.targets, self.config, lambda planned: planned.before.snapshot.report
+        )
         trained = any(o.result and o.result.before.snapshot.report.setup.batch_size.value for o in outcomes)
         failures = (
             *self.targets.unreadable,
@@ -105,28 +96,74 @@ class SourceFixer:
         if not self.planned and not failures:
             raise AuditError("no model was found; name one as file.py:Name")
 
+        self.transcripts = {id(job): transcript for job, transcript in schedule.transcripts}
+        self.programs = {
+            root: Programs(project, self.limits, self.progress) for root, project in self.targets.projects.items()
+        }
+
+        done = self._first_that_passes(request, stamps, {})
+        failed = {id(o): r for o, r in zip(self.planned, done.results) if not all(check.passed for check in r.checks)}
+        if failed and any(outcome.result.plan.changes and id(outcome) not in failed for outcome in self.planned):
+            rest = self._first_that_passes(request, stamps, failed)
+            done = rest if rest.edited else done
+        return replace(done, failures=failures)
+
+    def _first_that_passes(
+        self, request: Request, stamps: Mapping[Path, int], left_out: Mapping[int, FixResult]
+    ) -> SourceFix:
+        """Tries each style of edit, with the notes' repairs and then without. `left_out` have failed already."""
         first, tried = None, []
         has_minor = any(change.minor for outcome in self.planned for change in outcome.result.plan.changes)
-        for with_minor in (True, False)[: 1 + has_minor]:
-            for style in STYLES:
-                workspace, plans = self._edit(style, with_minor)
-                if any(path.stat().st_ctime_ns != stamps.get(path) for path in workspace.files if path in stamps):
-                    raise AuditError("a file changed while it was being scanned; run fix again")
-                edited = workspace.edited()
-                if edited in tried:
-                    continue
-                tried.append(edited)
-                results = self._verify(plans, edited)
+        for with_minor, style in itertools.product((True, False)[: 1 + has_minor], STYLES):
+            workspace, plans = self._edit(style, with_minor, request.unsafe, left_out)
+            if any(path.stat().st_ctime_ns != stamps.get(path) for path in workspace.files if path in stamps):
+                raise AuditError("a file changed while it was being scanned; run fix again")
+            edited = workspace.edited()
+            if edited in tried:
+                continue
+            tried.append(edited)
+            results = self._verify(plans, edited)
+            first = first or results
+            if all(check.passed for result in results for check in result.checks) and (edited or len(tried) == 1):
                 originals = {path: workspace.files[Path(path)].original for path in edited}
-                first = first or results
-                if all(check.passed for result in results for check in result.checks) and (edited or len(tried) == 1):
-                    checkpoint = (
-                        next((o.result.checkpoint for o in self.planned if o.result.checkpoint), None)
-                        if edited
-                        else None
-                    )
-                    return SourceFix(results, failures, originals, edited, checkpoint)
-        return SourceFix(tuple(map(_withdrawn, first or ())), failures, {}, {})
+                checkpoints = (o.result.checkpoint for o, plan in zip(self.planned, plans) if plan.changes)
+                results = tuple(left_out.get(id(outcome), result) for outcome, result in zip(self.planned, results))
+                return SourceFix(results, (), originals, edited, next(filter(None, checkpoints), None))
+        return SourceFix(tuple(map(_withdrawn, first or ())), (), {}, {})
+
+    def _users(self, outcome: Outcome) -> list[Path]:
+        """The files that reach a model's code, or name a checkpoint of it."""
+        parts = outcome.result.parts.values()
+        sites = (site for part in parts if part.origin for site in part.origin.sites[:1])
+        files = {Path(site.location.file) for site in sites} | set(filter(None, [outcome.job.script]))
+        return self.programs[outcome.job.root].users_of(files, self._saved_by(outcome))
+
+    def _saved_by(self, outcome: Outcome) -> frozenset[str]:
+        own = self.transcripts.get(id(outcome.job))
+        return own.saved if own else frozenset()
+
+    def _other_runs(self, outcome: Outcome, edited: Mapping[str, bytes]) -> dict[Path, Transcript | None]:
+        users = [path for path in self._users(outcome) if path != outcome.job.script]
+        return self.programs[outcome.job.root].transcripts(users, self._saved_by(outcome), edited)
+
+    def _source(self, outcome: Outcome, workspace: Workspace) -> ModelSource:
+        planned: tasks.Planned = outcome.result
+        own = {part.kind for part in planned.parts.values()}
+        own |= {site.function for part in planned.parts.values() if part.origin for site in part.origin.sites}
+        alike = {o.name for o in self.planned if _reasons(o.result.plan) & _reasons(planned.plan)}
+        finder = self.targets.finder(outcome.job.root)
+        runs = [
+            (self.transcripts.get(id(outcome.job)), True),
+            *((t, False) for t in self._other_runs(outcome, {}).values()),
+        ]
+        return ModelSource(
+            workspace,
+            planned.parts,
+            planned.files,
+            partial(models_using, finder, alike, own),
+            sorted(set().union(*map(finder.project.closure, self._users(outcome)))),
+            [ScriptRun(transcript, is_planned) for transcript, is_planned in runs if transcript],
+        )
 
     def _in_memory(self, request: Request) -> SourceFix:
         if not all(candidate.module for candidate in self.targets.candidates):
@@ -137,10 +174,18 @@ class SourceFixer:
 
     def _schedule(self, task: Callable[..., object]) -> Schedule:
         return Schedule(
-            self.targets.candidates, self.config.options_for, task, self.limits, self.progress, all_threads=True
+            self.targets.candidates,
+            self.config.options_for,
+            task,
+            self.limits,
+            self.progress,
+            all_threads=True,
+            transcribe=True,
         )
 
-    def _edit(self, style: Style, with_minor: bool) -> tuple[Workspace, list[Plan]]:
+    def _edit(
+        self, style: Style, with_minor: bool, unsafe: bool, left_out: Container[int]
+    ) -> tuple[Workspace, list[Plan]]:
         workspace = Workspace(tuple(self.targets.projects))
         plans = []
         for outcome in self.planned:
@@ -148,23 +193,17 @@ class SourceFixer:
             plan = replace(
                 planned.plan,
                 declined=list(planned.plan.declined),
-                changes=[c for c in planned.plan.changes if with_minor or not c.minor],
+                changes=[
+                    c for c in planned.plan.changes if (with_minor or not c.minor) and id(outcome) not in left_out
+                ],
             )
             for change in (c for c in planned.plan.changes if c.minor and not with_minor):
                 plan.decline("with this edit the model does not pass its checks", change.finding)
-            own = {part.kind for part in planned.parts.values()}
-            own |= {site.function for part in planned.parts.values() if part.origin for site in part.origin.sites}
-            alike = {o.name for o in self.planned if _reasons(o.result.plan) & _reasons(planned.plan)}
-            finder, home = self.targets.finder(outcome.job.root), _home(outcome)
-            others = partial(models_using, finder, alike, own)
-            reader = partial(probability_reader, finder.project, home, _makers(outcome))
             state = workspace.state()
             try:
-                written = write_plan(ModelSource(workspace, planned.parts, planned.files, others, reader), plan, style)
+                written = write_plan(self._source(outcome, workspace), plan, style, unsafe) if plan.changes else plan
                 workspace.edited()
-                if _removes_batch_norm(written) and (lines := batch_norm_users(finder.project, home, planned.files)):
-                    written.notes.append(f"Update this code, which expects BatchNorm: {', '.join(map(str, lines))}.")
-            except Unsafe as reason:
+            except CannotEdit as reason:
                 workspace.restore(state)
                 written = Plan(declined=plan.declined)
                 written.decline(str(reason))
@@ -188,7 +227,7 @@ class SourceFixer:
                     Path(str(options.weights)).write_bytes(outcome.result.checkpoint)
                 jobs[id(outcome.job)] = replace(outcome.job, overlay=edited, options=options)
             schedule.run_jobs(list(jobs.values()))
-        results = []
+        results, lines, every_change = [], Lines(edited), [change for plan in plans for change in plan.changes]
         by_class = {_identity(outcome): plan.changes for outcome, plan in zip(self.planned, plans) if plan.changes}
         for outcome, plan in zip(self.planned, plans):
             before = outcome.result.before
@@ -206,5 +245,14 @@ class SourceFixer:
                     # A class changes for every script and factory that builds it, though only one may need that.
                     plan = replace(plan, changes=by_class.get(_identity(outcome), []))
                     checks = compare(before, again.result, plan.changes)
+                if plan.changes and all(check.passed for check in checks):
+                    after = next((transcript for job, transcript in schedule.transcripts if job is again.job), None)
+                    checks += check_program(self._reruns(outcome, after, edited), every_change, lines)
                 results.append(result_of(plan, before, again.result, checks))
         return tuple(results)
+
+    def _reruns(self, outcome: Outcome, own_after: Transcript | None, edited: Mapping[str, bytes]) -> list[Rerun]:
+        after = self._other_runs(outcome, edited)
+        reruns = [Rerun(path, old, after[path], False) for path, old in self._other_runs(outcome, {}).items() if old]
+        own, script = self.transcripts.get(id(outcome.job)), outcome.job.script
+        return [Rerun(script, own, own_after, True), *reruns] if own and script else reruns

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from normaudit.findings import AuditError, Fact, Gap
 from normaudit.project.candidates import Candidate
 from normaudit.project.dependencies import Dependencies
+
+if TYPE_CHECKING:
+    from normaudit.infer.transcript import Transcript
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,11 @@ class ScriptEnded:
 
 
 @dataclass(frozen=True)
+class Transcribed:
+    transcript: Transcript
+
+
+@dataclass(frozen=True)
 class Stopped:
     error: AuditError
     is_usage: bool
@@ -68,4 +76,4 @@ class Crashed:
     reason: str
 
 
-Message = Busy | Called | Progress | Settled | ScriptEnded | Stopped | Done | Crashed
+Message = Busy | Called | Progress | Settled | ScriptEnded | Transcribed | Stopped | Done | Crashed

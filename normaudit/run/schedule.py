@@ -67,12 +67,15 @@ class Schedule:
         limits: Limits,
         progress: Progress = lambda done, total, text: None,
         all_threads: bool = False,
+        transcribe: bool = False,
     ) -> None:
         self.projects, self.options_for, self.task = candidates, options_for, task
         self.limits, self.progress, self.all_threads = limits, progress, all_threads
+        self.transcribe = transcribe
         self.outcomes: list[Outcome] = []
         self.dependencies = Dependencies()
         self.waiting = {candidate: attempts_for(candidate, project) for candidate, project in candidates.items()}
+        self.transcripts: list[tuple[Job, Any]] = []
         self.crashed: set[Candidate] = set()
         self.batch_sizes: dict[Candidate, Fact] = {}
         self.gaps: dict[Candidate, Gap] = {}
@@ -93,6 +96,8 @@ class Schedule:
                     self._settle(worker, message)
                 case messages.ScriptEnded():
                     self._inherit(worker.job, message)
+                case messages.Transcribed(transcript):
+                    self.transcripts.append((worker.job, transcript))
                 case messages.Stopped(error, is_usage):
                     if is_usage:
                         raise error
@@ -143,6 +148,7 @@ class Schedule:
                     gaps={c: self.gaps[c] for c in wanted if c in self.gaps},
                     crashed=frozenset(self.crashed),
                     batch_size=hint,
+                    transcribe=self.transcribe,
                 )
             )
         return jobs

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from normaudit.findings import Finding, ModelReport
+from normaudit.inputs.entries import find_example, has_lazy, materialize_lazy
 from normaudit.probe import profiler
 from normaudit.probe.devices import choose_device, on_device
 from normaudit.probe.examine import examine
@@ -103,6 +104,8 @@ def plan_fix(phases: Phases, request: Request, measures: Measures) -> Planned:
 
 
 def _plan_fix(subject: Subject, request: Request, measures: Measures) -> Planned:
+    if has_lazy(subject.model):
+        materialize_lazy(subject.model, subject.example or find_example(subject.model))
     original = copy_of(subject.model) if request.to == "auto" or subject.options.weights else subject.model
     parts = parts_of(subject.model)
     with examined(subject) as examination:

@@ -20,13 +20,14 @@ import torch
 
 from normaudit import guard
 from normaudit.dryrun.runtime import Runtime
+from normaudit.dryrun.transcribe import transcribe
 from normaudit.findings import AuditError
 from normaudit.probe.subject import Phases, Subject
 from normaudit.project.candidates import Candidate
 from normaudit.project.index import Project
 from normaudit.project.job import Job
 from normaudit.run.dry_run import DryRun
-from normaudit.run.messages import Done, Progress, Settled, Stopped
+from normaudit.run.messages import Done, Progress, Settled, Stopped, Transcribed
 from normaudit.run.subjects import Subjects
 from normaudit.trace import frames
 
@@ -85,6 +86,8 @@ def work(job: Job, project: Project | None, task: Task, pipe: Connection, scratc
         dry_run.run()
         if os.environ.get("NORMAUDIT_DEBUG"):
             print(job.script, *dry_run.runtime.errors_seen, sep="\n  skipped ", file=sys.stderr, flush=True)
+        if job.transcribe:
+            pipe.send(Transcribed(transcribe(dry_run.runtime, dry_run.modules)))
         pipe.send(Subjects(dry_run, tracker.files, partial(_deliver, pipe, task)).deliver_all())
     except BaseException as error:  # noqa: BLE001  (whatever ends the user's code is the parent's to report)
         _show_traceback()

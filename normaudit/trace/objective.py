@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from normaudit.findings import Location
 from normaudit.trace.graph import Op, Trace
+from normaudit.trace.origins import Site
 from normaudit.trace.queries import downstream, keeps_values, upstream
 from normaudit.trace.table import Kind, Spec, Trait
 
@@ -26,6 +27,7 @@ class Use:
     spec: Spec
     location: Location | None
     channels_on_axis_1: bool | None = None
+    site: Site | None = None
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from normaudit.findings import Gap, Location
-from normaudit.trace.frames import is_plumbing, is_users
+from normaudit.trace.frames import is_plumbing, is_users, walk
 
 ORIGIN_ATTRIBUTE = "_normaudit_origin"
 
@@ -53,6 +53,10 @@ def site_of(frame: FrameType) -> Site:
     return _site(code, code.co_filename, frame.f_lasti, frame.f_lineno or code.co_firstlineno)
 
 
+def user_sites(start: FrameType | None) -> tuple[Site, ...]:
+    return tuple(site_of(frame) for frame in walk(start) if is_users(frame.f_code.co_filename))
+
+
 @dataclass(frozen=True)
 class Origin:
     """The user's calls that led to a module, innermost first. `direct`: the first one is the constructor call."""
@@ -76,6 +80,7 @@ class Init:
     random: bool = True
     pretrained: bool = False
     withheld: bool = False  # of pretrained values: they were not read, and the tensor holds others
+    source: str = ""  # of pretrained values: the download or existing file. An absent file has no name here
     in_constructor: bool = False  # of pretrained values: loaded before the model was finished
     partial: bool = False  # of withheld values: the load takes only the keys that match, whichever those are
     gap: Gap | None = None  # why the values may not be those that training starts with

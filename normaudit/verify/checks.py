@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from normaudit.catalogue import NOTICES
 from normaudit.findings import Finding
@@ -13,6 +14,7 @@ from normaudit.rewrite.changes import (
     Calibrate,
     Change,
     Convert,
+    MoveDropout,
     NormalizeRecurrent,
     Reinitialize,
     SetArgument,
@@ -36,6 +38,7 @@ _HEALTHY_SCALES = (1e-3, 1e3)
 
 
 def run_checks(before: Snapshot, after: Snapshot, changes: list[Change]) -> tuple[Check, ...]:
+    after = _by_old_paths(after, {k: v for c in changes if isinstance(c, MoveDropout) for k, v in c.old_paths.items()})
     eval_error = None if before.eval_error else after.eval_error
     problems = {
         _RUNS: eval_error if after.report.status == before.report.status else after.report.reason,
@@ -60,6 +63,29 @@ def run_checks(before: Snapshot, after: Snapshot, changes: list[Change]) -> tupl
             f"changing one sample moves the others by {after.dependence:.2g}" if coupled else None
         )
     return tuple(Check(name, problem is None, problem or "") for name, problem in problems.items())
+
+
+def _by_old_paths(snapshot: Snapshot, old: Mapping[str, str]) -> Snapshot:
+    """Layers that move within a Sequential get new numbers."""
+
+    def named(parameter: str) -> str:
+        owner, dot, name = parameter.rpartition(".")
+        return old.get(owner, owner) + dot + name
+
+    findings = tuple(replace(f, modules=tuple(old.get(p, p) for p in f.modules)) for f in snapshot.report.findings)
+    return replace(
+        snapshot,
+        report=replace(snapshot.report, findings=findings),
+        steps=tuple(Step(old.get(step.path, step.path), step.name) for step in snapshot.steps),
+        learning=frozenset(map(named, snapshot.learning)),
+        weights={named(name): value for name, value in snapshot.weights.items()},
+        optimized={named(name): value for name, value in snapshot.optimized.items()},
+    )
+
+
+def _rebuilt(changes: list[Change]) -> list[str]:
+    """The layers whose insides are new."""
+    return [c.path for c in changes if isinstance(c, NormalizeRecurrent) or (isinstance(c, SwapNorm) and c.by_hand)]
 
 
 def did_not_run(reason: str) -> tuple[Check, ...]:
@@ -94,13 +120,14 @@ def _expected(before: Snapshot, changes: list[Change]) -> list[Step]:
 
 
 def _graph(before: Snapshot, after: Snapshot, changes: list[Change]) -> str | None:
-    rebuilt = [c.path for c in changes if isinstance(c, NormalizeRecurrent)]
+    rebuilt, moves_dropout = _rebuilt(changes), any(isinstance(c, MoveDropout) for c in changes)
     moved = {
         c.path for c in changes if (isinstance(c, SwapNorm) and c.fused) or (isinstance(c, SwapActivation) and c.call)
     }
 
     def comparable(steps: Iterable[Step]) -> list[Step]:
         kept = (step for step in steps if not any(is_within(step.path, path) for path in rebuilt))
+        kept = (step for step in kept if not (moves_dropout and "dropout" in step.name))
         return [Step("", step.name) if moved else step for step in kept]
 
     for wanted, found in itertools.zip_longest(comparable(_expected(before, changes)), comparable(after.steps)):
@@ -114,6 +141,9 @@ def _graph(before: Snapshot, after: Snapshot, changes: list[Change]) -> str | No
 
 def _learning(before: Snapshot, after: Snapshot, changes: list[Change]) -> str | None:
     dropped = {f"{c.path}.bias" for c in changes if isinstance(c, SetArgument) and c.name == "bias"}
+    dropped |= {
+        name for name in before.weights.keys() - after.weights.keys() if name.rpartition(".")[0] in _rebuilt(changes)
+    }
     # A norm cancels the bias before it, whose gradient is then rounding noise or exactly zero.
     lost = {
         name
@@ -161,7 +191,7 @@ def _unwritten(snapshot: Snapshot) -> set[str]:
 
 
 def _same(one: Finding, other: Finding) -> bool:
-    return one.rule == other.rule and bool(set(one.modules) & set(other.modules))
+    return one.rule == other.rule and (one.modules == other.modules or bool(set(one.modules) & set(other.modules)))
 
 
 def _remaining(after: Snapshot, changes: list[Change]) -> str | None:

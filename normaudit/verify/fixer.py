@@ -17,7 +17,16 @@ from normaudit.probe.gaps import before_rules
 from normaudit.probe.subject import Subject
 from normaudit.results import Check, Declined, FixResult, Trial
 from normaudit.rewrite import live
-from normaudit.rewrite.changes import Change, DropLast, Plan, Reinitialize, SetArgument, SwapActivation, Unsafe
+from normaudit.rewrite.changes import (
+    CannotEdit,
+    Change,
+    DropLast,
+    Plan,
+    Reinitialize,
+    SetArgument,
+    SwapActivation,
+    UndoSquash,
+)
 from normaudit.rewrite.planner import EFFORTS, Planner, Request
 from normaudit.rules.engine import judge
 from normaudit.trace.example import Example
@@ -91,7 +100,7 @@ def result_of(plan: Plan, before: Version, after: Version | None, checks: tuple[
         () if failed else plan.summary(),
         checks,
         tuple(declined),
-        () if failed else tuple(plan.notes),
+        () if failed else (*plan.notes_on_checkpoints(), *plan.notes),
         (before.trial, after.trial) if after and before.trial and after.trial else None,
     )
 
@@ -100,7 +109,7 @@ def rewritten(model: nn.Module, plan: Plan, example: Example, keep_going: bool) 
     """A copy with the plan applied. A forward that cannot be rewritten is declined, or with `keep_going` skipped."""
     try:
         return live.apply(copy_of(model), plan.changes, example)
-    except Unsafe as reason:
+    except CannotEdit as reason:
         calls = [c for c in plan.changes if isinstance(c, SetArgument | SwapActivation) and c.call]
         if not keep_going:
             for change in calls:
@@ -147,7 +156,7 @@ def _settle(plan: Plan, examination: Examination, request: Request, effort: str,
 
 def _is_handled(rule: str, plan: Plan) -> bool:
     """Findings that were declined, or whose repair a live copy does not show."""
-    unseen = (c for c in plan.changes if isinstance(c, DropLast) or getattr(c, "call", None))
+    unseen = (c for c in plan.changes if isinstance(c, DropLast | UndoSquash) or getattr(c, "call", None))
     return rule in {declined.rule for declined in plan.declined} | {c.finding.rule for c in unseen if c.finding}
 
 
@@ -164,6 +173,9 @@ def fix_live(subject: Subject, request: Request, measures: Measures) -> FixResul
     with examined(subject) as examination:
         snapshot = snapshot_of(examination)
         plan = make_plan(examination, snapshot, request, original)
+        for change in [change for change in plan.changes if change.risk and not request.unsafe]:
+            plan.changes.remove(change)
+            plan.hold_back([change], str(change.risk))
         before = measure(examination, snapshot, measures)
         example = examination.example
     home = example.to(device_of(original))
