@@ -82,6 +82,14 @@ class Repository:
         return {path: path.is_file() and path.read_bytes() for path in self.root.rglob("*")}
 
 
+def fix(repo, *arguments, status=0):
+    done = repo.run("fix", *arguments, "--write", "--format", "json", "--device", "cpu")
+    assert done.stdout, done.stderr
+    document = json.loads(done.stdout)
+    assert done.returncode == status, [model["declined"] for model in document["models"]] + document["failed"]
+    return document
+
+
 @pytest.fixture
 def repo(tmp_path):
     return Repository(tmp_path)

@@ -56,9 +56,8 @@ def _origin_here(module: nn.Module, start: FrameType | None) -> Origin:
     )
     callers = [frame for frame in outside if not frames.is_plumbing(frame.f_code.co_filename)]
     sites = tuple(site_of(frame) for frame in callers if frames.is_users(frame.f_code.co_filename))
-    builder = next(
-        (f for f in frames.walk(start) if f.f_code.co_name == "__init__" and frames.receiver(f) is not module), None
-    )
+    constructors = (f for f in frames.walk(start) if f.f_code.co_name == "__init__")
+    builder = next((f for f in constructors if (owner := frames.receiver(f)) is not module and owner is not None), None)
     direct = bool(sites) and frames.is_users(callers[0].f_code.co_filename)
     if direct and builder is not None and frames.is_plumbing(builder.f_code.co_filename):
         direct = builder in list(frames.walk(callers[0]))  # one of torch's own layers can build others

@@ -11,6 +11,7 @@ from normaudit.findings import AuditError, Location, Setup
 from normaudit.options import Thresholds
 from normaudit.probe import experiments, learnability, sequence, signal
 from normaudit.probe.statistics import Stats
+from normaudit.probe.streams import Stream, streams
 from normaudit.probe.subject import Subject
 from normaudit.probe.training_marks import trained_layers
 from normaudit.probe.weights import Weights, summarize
@@ -163,6 +164,10 @@ class Examination:
     @cached_property
     def blocks(self) -> list[Block]:
         return residual_blocks(self.trace)
+
+    @cached_property
+    def streams(self) -> list[Stream]:
+        return streams([block for block in self.blocks if block.output not in self.unjudged], self.stats)
 
     @cached_property
     def negatives(self) -> Negatives | None:

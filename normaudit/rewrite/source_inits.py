@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
 from normaudit.project.outline import Function, last_name
@@ -154,5 +156,19 @@ def _init_statements(source: ModelSource, changes: list[Reinitialize], variable:
             lines.append(f"for block in {expression(variable, parent)}:")
             lines.append("    " + code.format(w=expression("block", f"{tails.pop()}.{name}")))
         else:
-            lines += [code.format(w=expression(variable, f"{owner}.{name}")) for owner in owners]
+            lines += _one_by_one(owners, name, code, variable)
     return "\n".join(lines)
+
+
+def _one_by_one(owners: list[str], name: str, code: str, variable: str) -> Iterator[str]:
+    """Evenly spaced layers of one container still get a loop, over a slice of it."""
+    for parent, group in itertools.groupby(owners, key=lambda owner: owner.rpartition(".")[0]):
+        paths = list(group)
+        numbers = [int(tail) for path in paths if (tail := path.rpartition(".")[2]).isdigit()]
+        steps = {later - earlier for earlier, later in itertools.pairwise(numbers)}
+        if len(numbers) == len(paths) > 3 and len(steps) == 1 and min(steps) > 0:
+            span = f"{numbers[0]}:{numbers[-1] + 1}:{steps.pop()}"
+            yield f"for layer in {expression(variable, parent)}[{span}]:"
+            yield "    " + code.format(w=f"layer.{name}")
+        else:
+            yield from (code.format(w=expression(variable, f"{path}.{name}")) for path in paths)

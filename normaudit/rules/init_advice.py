@@ -27,3 +27,7 @@ def suited_init(layer: Op) -> str:
     if activation.name in ("tanh", "sigmoid") and activation.has(Trait.SQUASHES):
         return "use xavier_uniform_"
     return f"use normal_(weight, std={suited_gain(activation):.3g} / fan_in**0.5)"
+
+
+def smaller_branches(blocks: int) -> str:
+    return f"start each branch's last layer at zero, scale the branches by 1/sqrt({blocks}), or normalize them"

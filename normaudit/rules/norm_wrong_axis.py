@@ -17,16 +17,18 @@ def check(examination: Examination) -> Iterator[Hit]:
             continue
         if op.kind is Kind.SOFTMAX or op.name == "normalize":
             if fault := _softmax_fault(op, examination):
-                cause, right = fault
+                cause, fitting = fault
+                choices = " or ".join(f"dim={dim}" for dim in fitting)
+                guess = f"{choices} would each fit" if fitting[1:] else None
                 yield Hit(
                     "error",
                     examination.place(op),
                     [op],
                     cause,
-                    f"use dim={right}",
+                    f"use the axis that should sum to 1: {choices}" if guess else f"use {choices}",
                     {"dim": pooled_dims(op)[0]},
                     [op.location],
-                    PassArgument("dim", right),
+                    PassArgument("dim", fitting[0], guess=guess),
                 )
         elif problem := _norm_fault(op):
             advice = "move the features to the axis that it expects, or use a norm made for this layout"
@@ -41,7 +43,8 @@ def _depends_on_loss(examination: Examination) -> bool:
     return any(op.source.channel_dim not in pooled_dims(op) and not examination.uses(op) for op in ends)
 
 
-def _softmax_fault(op: Op, examination: Examination) -> tuple[str, int] | None:
+def _softmax_fault(op: Op, examination: Examination) -> tuple[str, list[int]] | None:
+    """What is wrong, and the axes that would fit, the likeliest first."""
     dims, source = pooled_dims(op), op.source
     dim, rank = dims[0], len(op.shape)
     features = -1 if source.channel_dim == rank - 1 else source.channel_dim
@@ -55,7 +58,7 @@ def _softmax_fault(op: Op, examination: Examination) -> tuple[str, int] | None:
         ):
             return (
                 f"{title(op)} runs over the batch (dim={dim}), so each sample's result depends on the others",
-                features,
+                _fitting_axes(op, examination, features),
             )
     if op.kind is not Kind.SOFTMAX:
         return None
@@ -63,12 +66,14 @@ def _softmax_fault(op: Op, examination: Examination) -> tuple[str, int] | None:
     is_attention = any(score.kind is Kind.PRODUCT for score in scores)
     longer = [d for d in range(rank) if op.shape[d] > 1 and not (source.samples and d == source.samples.dim)]
     if op.shape[dim] == 1 and longer and not is_attention:
-        return f"{op.name} runs over an axis of size 1 (dim={dim}), so it always gives the same value", longer[-1]
+        return f"{op.name} runs over an axis of size 1 (dim={dim}), so it always gives the same value", _fitting_axes(
+            op, examination, longer[-1]
+        )
     to_class_loss = any(
         Trait.TAKES_PROBABILITIES in use.spec.traits and use.spec.name != "kl_div" for use in examination.uses(op)
     )
     if to_class_loss and source.channels and source.channels.dim != dim and source.channels.size > 1:
-        return f"{op.name} runs over dim={dim}, not over the {source.channels.size} classes of its loss", features
+        return f"{op.name} runs over dim={dim}, not over the {source.channels.size} classes of its loss", [features]
     for user in op.users + [u for d in op.users if d.kind is Kind.DROPOUT for u in d.users] if is_attention else ():
         if user.kind is Kind.PRODUCT and (product := product_labels(user)):
             operands, labels, result = product
@@ -77,9 +82,22 @@ def _softmax_fault(op: Op, examination: Examination) -> tuple[str, int] | None:
             if summed and dim not in summed and weights[dim] not in "".join(t for t in labels if t is not weights):
                 return (
                     f"{op.name} runs over the queries (dim={dim}), so the weights of each query do not sum to 1",
-                    summed[-1] - rank,
+                    [summed[-1] - rank],
                 )
     return None
+
+
+def _fitting_axes(op: Op, examination: Examination, likeliest: int) -> list[int]:
+    """The axis of the classes for a loss, or the one that a product sums these weights over, or else any long one."""
+    rank = len(op.shape)
+    free = [d for d in range(rank) if op.shape[d] > 1 and not (op.samples and d == op.samples.dim)]
+    if op.channels and any(use.spec.kind is Kind.LOSS for use in examination.uses(op)):
+        free = [d for d in free if d == op.channels.dim]
+    for user in op.users:
+        if user.spec.kind is Kind.PRODUCT and (product := product_labels(user)) and op in product[0]:
+            operands, labels, result = product
+            free = [d for d in free if labels[operands.index(op)][d] not in result] or free
+    return sorted((-1 if d == rank - 1 else d for d in free), key=lambda d: d % rank != likeliest % rank) or [likeliest]
 
 
 def _norm_fault(op: Op) -> str | None:

@@ -1,20 +1,22 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from normaudit.findings import Evidence, Severity
 from normaudit.probe.examination import Examination
 from normaudit.probe.weights import set_at
-from normaudit.remedies import Redraw, Repair
-from normaudit.rules.init_advice import suited_init, used_init
-from normaudit.rules.rule import Hit, Rule, always, short
+from normaudit.remedies import Redraw, Repair, ScaleBranches
+from normaudit.rules.init_advice import smaller_branches, suited_init, used_init
+from normaudit.rules.rule import Hit, Rule, always, plural, short
 from normaudit.trace.activations import is_gate, is_swish
 from normaudit.trace.graph import Op
-from normaudit.trace.queries import bias_of, downstream, fan_in, feeding_layers, producers, weights_of
+from normaudit.trace.queries import bias_of, descends, downstream, fan_in, feeding_layers, producers, weights_of
 from normaudit.trace.table import Kind, Trait
 
 _WIDE_INPUT = 2.0  # standard deviation of a pre-activation that saturates without the help of a bias
 _WIDE_LOGITS = 8.0
+_GROWING = 4
 
 
 def check(examination: Examination) -> Iterator[Hit]:
@@ -34,7 +36,8 @@ def check(examination: Examination) -> Iterator[Hit]:
     for ops in calls.values():
         share = sum(examination.measured[op].saturated for op in ops) / len(ops)
         if share >= examination.thresholds.saturated and not _is_intended(ops[0], examination):
-            yield _hit(examination, ops[-1] if not feeding_layers(ops[0]) else ops[0], ops[0], share)
+            hit = _hit(examination, ops[-1] if not feeding_layers(ops[0]) else ops[0], ops[0], share)
+            yield _behind_stream(examination, hit, 2 * _WIDE_INPUT)
     yield from _recurrent_gates(examination)
     yield from _logits(examination)
 
@@ -137,6 +140,25 @@ def _hit(examination: Examination, op: Op, onset: Op, share: float) -> Hit:
     )
 
 
+def _behind_stream(examination: Examination, hit: Hit, healthy: float) -> Hit:
+    """A residual stream is the cause if the inputs would be of a `healthy` size without its growth."""
+    for stream in examination.streams:
+        count, is_before = len(stream.blocks), descends(hit.ops[-1], stream.blocks[-1].output)
+        if is_before and stream.growth > _GROWING and hit.evidence["input_rms"] < healthy * math.sqrt(stream.growth):
+            return replace(
+                hit,
+                location=set_at(stream.ends[0]),
+                ops=stream.ends,
+                modules=[op.path for op in hit.ops],
+                cause=f"a residual stream grows {short(stream.growth)} times in mean square over "
+                f"{plural(count, 'block')}, which gives{hit.cause.partition(' gives')[2] or ': ' + hit.cause}",
+                advice=smaller_branches(count),
+                evidence={**hit.evidence, "growth": stream.growth, "blocks": count},
+                repair=ScaleBranches(),
+            )
+    return hit
+
+
 def _recurrent_gates(examination: Examination) -> Iterator[Hit]:
     """torch's fused layers hide their gates, so their inputs are worked out from the weights and the states."""
     for op in examination.trace.of(Kind.RECURRENT):
@@ -195,7 +217,7 @@ def _logits(examination: Examination) -> Iterator[Hit]:
                 f"{loss.spec.name} loss starts saturated, sure of wrong answers"
             )
             advice = f"use normal_(weight, std={round(fan_in(layer))}**-0.5)"
-            yield Hit(
+            hit = Hit(
                 "warning",
                 set_at(layer),
                 [layer],
@@ -206,6 +228,7 @@ def _logits(examination: Examination) -> Iterator[Hit]:
                 Redraw(),
                 onset=examination.trace.ops[-1],
             )
+            yield _behind_stream(examination, hit, _WIDE_LOGITS / 2)
 
 
 RULE = Rule(

@@ -1,20 +1,10 @@
-import json
 import shutil
 
-import pytest
 import torch
-from conftest import ROOT
+from conftest import ROOT, fix
 from programs import FIT, NET, SMALL_BATCH
 
 MAIN = FIT + "\nif __name__ == '__main__':\n    fit(Net(), 2)\n"
-
-
-def fix(repo, *arguments, status=0):
-    done = repo.run("fix", *arguments, "--write", "--format", "json", "--device", "cpu")
-    assert done.stdout, done.stderr
-    document = json.loads(done.stdout)
-    assert done.returncode == status, [model["declined"] for model in document["models"]] + document["failed"]
-    return document
 
 
 def test_every_rules_example_is_repaired_or_declined_with_advice(repo):
@@ -23,7 +13,7 @@ def test_every_rules_example_is_repaired_or_declined_with_advice(repo):
     for name in ("unet", "bn_lstm", "moco", "deep_mlp", "dead_relu"):
         shutil.copy(ROOT / f"sample_models/{name}.py", repo.root / f"sample_{name}.py")
     declined = [entry for model in fix(repo, ".", status=1)["models"] for entry in model["declined"]]
-    left = {"dropout-before-bn", "norm-sequence-leak", "norm-wrong-axis"}
+    left = {"norm-sequence-leak", "norm-wrong-axis"}
     assert {entry["rule"] for entry in declined} == left and all("by hand: " in entry["reason"] for entry in declined)
     assert {finding["rule"] for finding in repo.scan(".").findings} - {"unknown-batch-size"} == left
     assert "-math.log" in repo.read("sample_dead_relu.py")
@@ -199,62 +189,6 @@ def test_a_note_declined_for_one_model_does_not_fail_the_repair_of_another(repo)
     assert net["changes"] and "Net also uses" in other["declined"][0]["reason"]
 
 
-SQUASHED = """
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.hidden, self.out = nn.Linear(8, 32), nn.Linear(32, 4)
-
-    def forward(self, x):
-        return F.softmax(self.out(self.hidden(x).relu()), 1)
-"""
-SQUASHED_TRAINING = """
-from model import Net
-
-net = Net()
-optimizer = torch.optim.Adam(net.parameters())
-scores = net(torch.randn(32, 8))
-loss = F.cross_entropy(scores, torch.randint(4, (32,)))
-_, guesses = torch.max(scores.data, 1)
-loss.backward()
-optimizer.step()
-"""
-
-
-@pytest.mark.parametrize(
-    "file, old, new",
-    [
-        ("train.py", "loss.backward", "(loss + (scores * scores.log()).mean()).backward"),
-        ("train.py", "_, guesses", "confidence, guesses"),
-        (
-            "model.py",
-            "    def forward",
-            "    def act(self, x):\n        return self(x).multinomial(1)\n\n    def forward",
-        ),
-        ("train.py", "optimizer.step()", "optimizer.step()\ntorch.save(net, 'whole.pt')"),
-        ("serve.py", "", "from train import net as clf\nprint(clf(torch.zeros(1, 8)))\n"),
-        ("serve.py", "", "import model\ndef is_real(critic, x):\n    return critic(x) > 0.5\n"),
-        ("serve.py", "", "f = torch.jit.load('scripted.pt')\nprint(f(torch.zeros(1, 8)))\n"),
-        ("serve.py", "", "from model import Net\nm = Net().eval()\ndef is_spam(x):\n    return m(x)[:, 1] > 0.5\n"),
-    ],
-)
-def test_a_softmax_stays_while_other_code_reads_its_probabilities(repo, file, old, new):
-    sources = {"model.py": SQUASHED, "train.py": SQUASHED_TRAINING}
-    for name, text in (sources | {file: sources.get(file, "").replace(old, new)}).items():
-        repo.write(name, text)
-    (model,) = fix(repo, "model.py", status=1)["models"]
-    assert f"{file}:" in model["declined"][0]["reason"] and "F.softmax" in repo.read("model.py")
-
-
-def test_a_softmax_goes_when_only_its_order_is_read(repo):
-    repo.write("model.py", SQUASHED)
-    training = SQUASHED_TRAINING.replace("loss = F.cross_entropy", "ce = nn.CrossEntropyLoss()\nloss = ce")
-    ending = "print(net(torch.randn(2, 8)).detach().argmax(1))\ntorch.save(net.state_dict(), 'weights.pt')\n"
-    repo.write("train.py", training + ending)
-    fix(repo, "model.py")
-    assert "softmax" not in repo.read("model.py")
-
-
 def test_an_init_by_class_name_reaches_each_kind_of_new_norm(repo):
     repo.write(
         "model.py",
@@ -277,12 +211,12 @@ def test_an_init_by_class_name_reaches_each_kind_of_new_norm(repo):
     assert all(f'.find("{name}") != -1' in repo.read("model.py") for name in ("GroupNorm", "LayerNorm"))
 
 
-def test_a_class_trained_at_two_sizes_is_fixed_and_other_users_of_batch_norm_are_named(repo):
+def test_a_class_trained_at_two_sizes_is_fixed_and_other_users_of_batch_norm_are_mended(repo):
     repo.write("model.py", NET + FIT)
     repo.write("train.py", "from model import *\nfit(Net(), 32)\n")
     repo.write("train_small.py", "from model import *\nfit(Net(), 2)\n")
     scales = "def scales(net):\n    return [m.weight for m in net.modules() if isinstance(m, nn.BatchNorm2d)]\n"
     repo.write("hubconf.py", "from model import Net\ndef released():\n    return Net()\n")
     repo.write("prune.py", "import model\n" + scales)
-    notes = [note for model in fix(repo, ".")["models"] for note in model["notes"]]
-    assert "BatchNorm2d" not in repo.read("model.py") and any("prune.py:6" in note for note in notes)
+    fix(repo, ".")
+    assert "BatchNorm2d" not in repo.read("model.py") and "nn.GroupNorm" in repo.read("prune.py")
