@@ -16,7 +16,7 @@ from normaudit.options import CONVERSIONS, Options
 from normaudit.probe import profiler
 from normaudit.probe.devices import choose_device
 from normaudit.probe.subject import Subject, live_subject
-from normaudit.project.gate import selected
+from normaudit.project.gate import by_cause, selected
 from normaudit.results import FixResult, Profile
 from normaudit.rewrite.planner import Request
 from normaudit.rules.engine import audit
@@ -68,7 +68,7 @@ def scan(
     result = audit(subject)
     if result.status != "audited":
         raise AuditError(f"{result.name} could not be audited: {result.reason}", result.failed_at)
-    return selected(Report((result,)), chosen, ignored, {})
+    return by_cause(selected(Report((result,)), chosen, ignored, {}))
 
 
 def assert_clean(model: nn.Module, inputs: Any = None, *, fail_on: Severity = "warning", **options: Any) -> None:

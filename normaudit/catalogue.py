@@ -29,6 +29,19 @@ RULES = (
     "residual-explosion",
     "uninitialized-parameter",
     "input-not-normalized",
+    "eval-mode-missing",
+    "train-mode-not-restored",
+    "dropout-in-eval",
+    "bn-stale-statistics",
+    "unregistered-layer",
+    "norm-formula",
+    "norm-low-precision",
+    "input-scaling-mismatch",
+    "missing-activation",
+    "unused-output",
+    "init-no-effect",
+    "init-overwrites-pretrained",
+    "non-finite-values",
 )
 UNKNOWN_BATCH_SIZE = "unknown-batch-size"
 STALE_SUPPRESSION = "stale-suppression"

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from normaudit.findings import Location
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,25 @@ class ReplaceActivation:
 
 
 @dataclass(frozen=True)
+class SwitchMode:
+    """For the call of the model that these lines of the script lead to."""
+
+    training: bool
+    stack: tuple[Location, ...]
+
+
+@dataclass(frozen=True)
+class RegisterLayers:
+    path: str
+    name: str
+
+
+@dataclass(frozen=True)
+class KeepResult:
+    pass
+
+
+@dataclass(frozen=True)
 class ZeroBias:
     pass
 
@@ -69,6 +91,9 @@ Repair = (
     | PassLogits
     | DropoutAfterNorm
     | ReplaceActivation
+    | SwitchMode
+    | RegisterLayers
+    | KeepResult
     | ZeroBias
     | ScaleBranches
     | Redraw

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 import sys
 import types
@@ -14,7 +15,7 @@ from torch import nn
 
 from normaudit.dryrun.answers import connected
 from normaudit.dryrun.runtime import Runtime
-from normaudit.observe.events import Scripted
+from normaudit.observe.events import Exported
 from normaudit.trace import frames
 from normaudit.trace.patching import Patches, returning
 from normaudit.trace.unseen import is_placeholder
@@ -59,12 +60,14 @@ def install_for_script(patches: Patches, runtime: Runtime) -> None:
 
         return register_buffer
 
-    def note_scripting(*args: Any, **kwargs: Any) -> Any:
+    def note_export(is_traced: bool, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(model := _uncompiled(*args, **kwargs), nn.Module):
-            runtime.observer.log.append(Scripted(model, frames.user_location(sys._getframe(1))))
+            modes = {part: part.training for part in model.modules()}
+            runtime.observer.log.append(Exported(model, frames.user_stack(sys._getframe(1)), modes, is_traced))
         return model
 
-    patches.for_users(torch.jit, "script", note_scripting)
+    for name in ("script", "trace"):
+        patches.for_users(torch.jit, name, functools.partial(note_export, name == "trace"))
     for owner in (torch.Tensor, torch.autograd):
         patches.wrap(owner, "backward", lambda real: backward)
     patches.after(torch.optim.Optimizer, "__init__", disarm)

@@ -5,11 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import numpy
-
 from normaudit.adapters.context import Context
 from normaudit.dryrun.checkpoints import mark_pretrained
 from normaudit.dryrun.runtime import Runtime
+from normaudit.trace.noise import natural_noise
 from normaudit.trace.patching import when_imported
 
 # Side, colour mode and training-set size. Other data sets get a large colour image and no size.
@@ -66,7 +65,8 @@ def _noise_dataset(runtime: Runtime, real: Any, side: int, mode: str, size: int 
         def __getitem__(self, index: int) -> tuple[Any, int]:
             from PIL import Image
 
-            pixels = numpy.random.randint(256, size=(side, side, 3), dtype=numpy.uint8)
+            with runtime.model_code():
+                pixels = (120 + 60 * natural_noise((2, 3, side, side))[0]).clamp(0, 255).byte().permute(1, 2, 0).numpy()
             image = Image.fromarray(pixels if mode == "RGB" else pixels[..., 0])
             return self.transform(image) if self.transform else image, int(index) % 10
 

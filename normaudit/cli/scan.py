@@ -84,7 +84,7 @@ def scan(
         scope = [Path(target).resolve() for target in named]
         accepted = baselines.updated(accepted, report, root, scope, partial(gate.is_selected, chosen, ignored))
         write_file(baseline, baselines.to_text(accepted))
-    report = baselines.applied(accepted, report, root)
+    report = gate.by_cause(baselines.applied(accepted, report, root))
 
     document = None if form is Format.text else documents.FORMATS[form.value](report, root)
     if output:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import re
 import sys
@@ -21,10 +22,15 @@ _CONFIG_NAME = re.compile(r"^(config|cfg|conf|args|opts?|options|hparams|hps?|h|
 
 
 class Arguments:
-    """Fills in missing arguments from the project's constants, or else with typical values, and keeps a list."""
+    """Fills in missing arguments from the project's examples and constants, or else with typical values."""
 
-    def __init__(self, constants: Callable[[], list[Constant]], decisions: list[Gap]) -> None:
-        self._constants, self._decisions = constants, decisions
+    def __init__(
+        self,
+        constants: Callable[[], list[Constant]],
+        examples: Callable[[str], Mapping[Any, Any]],
+        decisions: list[Gap],
+    ) -> None:
+        self._constants, self._examples, self._decisions = constants, functools.cache(examples), decisions
 
     def complete(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], overrides: Mapping[str, Any], fill: bool
@@ -37,7 +43,7 @@ class Arguments:
             return args, kwargs | dict(overrides), {}
         assumed: dict[str, Any] = {}
         open_ended = next((p.name for p in signature.parameters.values() if p.kind is p.VAR_KEYWORD), None)
-        for name, parameter in signature.parameters.items():
+        for position, (name, parameter) in enumerate(signature.parameters.items()):
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 continue
             given = bound.arguments.get(name, parameter.empty)
@@ -46,7 +52,11 @@ class Arguments:
             elif is_placeholder(given) and (parameter.default not in (parameter.empty, None) or not _is_object(given)):
                 bound.arguments[name] = assumed[name] = self._in_place_of(given, function, parameter)
             elif fill and given is parameter.default is parameter.empty:
-                bound.arguments[name] = assumed[name] = self._guess(function, parameter, search=fill)
+                shown = self._examples(getattr(function, "__name__", ""))
+                key = next((key for key in (name, position) if key in shown), None)
+                bound.arguments[name] = assumed[name] = (
+                    self._guess(function, parameter, True) if key is None else shown[key]
+                )
             elif is_placeholder(given):
                 assumed[name] = given
         extra = {name: value for name, value in overrides.items() if name not in signature.parameters}
@@ -124,6 +134,8 @@ class Arguments:
                 if name.endswith("shape")
                 else [placeholder_for(name.removesuffix("s") if "depth" in name else name)] * 4
             )
+        if search and annotation is int and (size := int(placeholder_for(name))) != SIZE:
+            return size  # a placeholder can be iterated, so torch would take it for a kernel's whole shape
         return 0.1 if annotation is float else placeholder_for(name)
 
 

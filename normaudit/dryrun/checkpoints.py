@@ -24,7 +24,7 @@ from normaudit.observe.events import CheckpointSaved, WeightsLoaded
 from normaudit.project.resuming import resumes_training
 from normaudit.trace import frames
 from normaudit.trace.example import map_tensors, tensors_in
-from normaudit.trace.origins import Init, note_init, site_of, user_sites
+from normaudit.trace.origins import Init, init_of, note_init, site_of, user_sites
 from normaudit.trace.patching import Patches, returning
 
 _MAX_LOADED_BYTES = 200_000_000
@@ -155,6 +155,9 @@ class Checkpoints:
         if self._awaited is None and not isinstance(state_dict, Withheld | Placeholder):
             missed = load(module, state_dict, strict, *args, **kwargs)
             log.append(WeightsLoaded(module, place, sum(map(len, missed))))
+            for name, parameter in module.named_parameters():
+                if name in state_dict and (init := init_of(parameter)) and not self.runtime.observer.backwards:
+                    note_init(parameter, replace(init, loaded_by=place, replaced=None))
             return missed
         log.append(WeightsLoaded(module, place))
         if not (isinstance(state_dict, Unsaved) and strict):

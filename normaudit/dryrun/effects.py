@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from normaudit.project.outline import Function, last_name
 
 _TRAINS = frozenset({"backward", "manual_backward", "zero_grad", "fit", "Trainer", "LightningCLI"})
-_INITS = frozenset(name for name in dir(nn.init) if name.endswith("_") and not name.startswith("_"))
+INITS = frozenset(name for name in dir(nn.init) if name.endswith("_") and not name.startswith("_"))
 _IN_PLACE = frozenset(name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_"))
-_WRITES = _INITS | _IN_PLACE - {"requires_grad_"} | {"apply", "load_state_dict", "reset_parameters"}
+_WRITES = INITS | _IN_PLACE - {"requires_grad_"} | {"apply", "load_state_dict", "reset_parameters"}
 _SWITCHES = frozenset({"eval", "train", "requires_grad", "requires_grad_", "momentum", "convert_sync_batchnorm"})
 _NOT_LAYERS = (nn.modules.loss._Loss, nn.DataParallel, nn.parallel.DistributedDataParallel)
 _LAYERS = frozenset(
@@ -60,7 +60,7 @@ class Statement:
     @property
     def initializes(self) -> bool:
         """It calls one of torch's inits itself, so it writes to weights even if it cannot be told to which."""
-        return not self.called.isdisjoint(_INITS)
+        return not self.called.isdisjoint(INITS)
 
     def values(self, frame: FrameType) -> list[Any]:
         """The variables that it names, each followed through its attributes as far as the first tensor."""
@@ -88,6 +88,10 @@ class Statement:
         )
         assigns_data = any(last_name(target) == "data" for target in _assigned(self.node))
         return (replaces or assigns_data or not self.names.isdisjoint(_WRITES)) and "grad" not in self.names
+
+    @property
+    def evaluates(self) -> bool:
+        return not self.names.isdisjoint(("eval", "no_grad", "inference_mode"))
 
     @property
     def switches(self) -> bool:

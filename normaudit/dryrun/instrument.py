@@ -229,7 +229,7 @@ class _Rewriter:
         match node.test:
             case ast.Compare(ast.Name() | ast.Attribute(ast.Name()) as member, [ast.In() | ast.NotIn()], [container]):
                 node.test.comparators = [_at(container, _call("among", member, container))]
-        test = self.evaluate(node.test)
+        test = self.evaluate(_periodic(node.test))
         node.test = _at(node.test, ast.Name(_TEMPORARY, ast.Load()))
         node.body, node.orelse = self.block(node.body, top), self.block(node.orelse, top)
         bind = [self.quietly(ast.Expr(ast.Name(n, ast.Load())), [_assign(n, _call("placeholder", n))]) for n in choices]
@@ -258,6 +258,16 @@ class _Rewriter:
         body = self.context(node, items[1:], top) if items[1:] else self.block(node.body, top)
         entered = ast.withitem(_call("enter", ast.Name(_TEMPORARY, ast.Load())), items[0].optional_vars)
         return [self.evaluate(items[0].context_expr), _at(node, ast.With([entered], body))]
+
+
+def _periodic(test: ast.expr) -> ast.expr:
+    match test:
+        case ast.BoolOp():
+            test.values = list(map(_periodic, test.values))
+        case ast.Compare(ast.BinOp(count, ast.Mod()), [ast.Eq()]) | ast.UnaryOp(ast.Not(), ast.BinOp(count, ast.Mod())):
+            if not any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(count)):
+                return _at(test, _call("periodic", test, count))
+    return test
 
 
 def _counters(loop: ast.While) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
@@ -124,6 +125,12 @@ def _is_made_up(dataset: Any) -> bool:
     return made_up or (isinstance(inner, list) and any(map(_is_made_up, inner)))
 
 
+def _spread(length: int, made: LoaderMade) -> Iterator[int]:
+    """Indices from all over a data set, which may be sorted by class or by time. A guessed length may be too long."""
+    stride = next(n for n in itertools.count(int(0.382 * length) or 1) if math.gcd(n, length) == 1) if made.size else 1
+    return (n * stride % length for n in range(length))
+
+
 def _read_batch(
     loader: Any, made: LoaderMade, iterate: Any, single: bool, check: Callable[[Any], Any]
 ) -> tuple[Any, int | None]:
@@ -134,7 +141,9 @@ def _read_batch(
     if made.batch_size is None or loader.batch_sampler is None:
         return next(iterate(loader)), None
     size = 1 if single else min(made.batch_size, made.size or made.batch_size)
-    source = iter(dataset) if isinstance(dataset, IterableDataset) else (dataset[i] for i in range(len(dataset)))
+    source = (
+        iter(dataset) if isinstance(dataset, IterableDataset) else (dataset[i] for i in _spread(len(dataset), made))
+    )
     samples = [check(next(source))]
     values = max(sum(tensor.numel() for tensor in tensors_in(samples[0])), 1)
     samples += itertools.islice(source, max(min(size, _DISTINCT_VALUES // values, 128), 2) - 1)

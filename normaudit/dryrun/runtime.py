@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normaudit.dryrun.init_tests import InitTests, note_init_tests
 from normaudit.dryrun.instrument import RUNTIME, guarded_lines, instrument, note_coverage
 from normaudit.dryrun.loops import ENDLESS, Loops, Turn, note_members
 from normaudit.dryrun.placeholders import Placeholder, PlaceholderFloat, UnstatedCount, placeholder_for
@@ -57,6 +58,8 @@ class Runtime:
         self.failures = 0
         self.errors_seen: list[AuditError] = []
         self.executed: list[Path] = []
+        self.init_tests = InitTests()
+        self._periodic: set[object] = set()
         self.covers = False
         self.ran: dict[tuple[str, int], bool] = {}  # the statements that started, if it `covers` them
         self.decisions: list[Gap] = []  # the placeholders that decided something in models' own code
@@ -84,12 +87,13 @@ class Runtime:
         path = path.resolve()
         self.executed.append(path)
         source = read_source(path, self.overlay.get(str(path)))
-        if str(path) in self.overlay:  # for `inspect`, and so for TorchScript
-            linecache.cache[str(path)] = len(source), None, source.splitlines(keepends=True), str(path)
+        # A notebook's or an edited file's code is not what lies on disk.
+        linecache.cache[str(path)] = len(source), None, [f"{line}\n" for line in source.split("\n")], str(path)
         tree = parse(path, source)
         self.skips.code.sources[str(path)] = source
         self._guarded[str(path)] = guarded_lines(tree)
         watched = {name for file, name in self.watched if file == path}
+        tree = note_init_tests(tree)
         tree = note_coverage(tree, str(path)) if self.covers else tree
         flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if path.suffix == ".ipynb" else 0
         return compile(instrument(tree, watched), str(path), "exec", flags, dont_inherit=True)
@@ -218,6 +222,17 @@ class Runtime:
         """The right side of `value in container`."""
         note_members(value, container)
         return container
+
+    def periodic(self, holds: Any, count: Any) -> Any:
+        """A test such as `step % 500 == 0`. One that leads to an evaluation holds once, in a loop that trains."""
+        frame = sys._getframe(1)
+        line = frame.f_code, frame.f_lineno
+        if line in self._periodic or type(count) is not int or self.in_model or not self.observer.turns:
+            return holds
+        statement = self.skips.code.statement_at(frame) if self.observer.backwards else None
+        if holds or statement:
+            self._periodic.add(line)
+        return holds or bool(statement and statement.evaluates)
 
     def counter(self, turn: Any, value: Any) -> Any:
         """The value with which a `while` loop's counter starts a turn."""

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from normaudit.dryrun.placeholders import Placeholder
 from normaudit.dryrun.snapshots import Snapshots
+from normaudit.dryrun.writes import Writes
 from normaudit.observe.origins import note_write
 from normaudit.trace import deferred
 from normaudit.trace.example import tensors_in
@@ -33,9 +34,9 @@ _COPIES = frozenset({"clone", "to", "float", "half", "bfloat16", "double"})
 
 
 class TensorMode(TorchFunctionMode):
-    def __init__(self, snapshots: Snapshots) -> None:
+    def __init__(self, snapshots: Snapshots, writes: Writes) -> None:
         super().__init__()
-        self.snapshots = snapshots
+        self.snapshots, self.writes = snapshots, writes
         self.made_up_sizes: set[int] = set()  # the placeholders that tensors got as sizes
         self.device = torch.device("cpu")
         self.building = False
@@ -80,6 +81,8 @@ class TensorMode(TorchFunctionMode):
         spec, in_place = identify(func)
         name = spec.name
         if name in _READS_NO_VALUES:
+            if name == "set" and self.building:  # `p.data = new`
+                self.writes.note(args[-1])
             return func(*args, **kwargs)
         if name in ("cuda", "pin_memory"):
             func, args, kwargs, name = Tensor.to, (args[0], self.device if name == "cuda" else args[0].device), {}, "to"
@@ -101,6 +104,7 @@ class TensorMode(TorchFunctionMode):
     def _before(self, kind: Kind, in_place: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if in_place:
             for tensor in tensors_in(args[:1]):
+                self.writes.note(tensor)
                 self.snapshots.before_write(tensor, lambda data: self._run(Tensor.clone, "clone", False, (data,), {}))
         elif kind in (Kind.FACTORY, Kind.RESHAPE, Kind.MOVE):
             bounds = [part for arg in args if isinstance(arg, slice) for part in (arg.start, arg.stop)]

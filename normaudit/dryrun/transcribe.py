@@ -13,7 +13,7 @@ from normaudit.findings import Location
 from normaudit.infer.phases import Run
 from normaudit.infer.transcript import Instance, Load, Loader, Transcript, form_of
 from normaudit.inputs.entries import is_model
-from normaudit.observe.events import CheckpointSaved, LoaderMade, OptimizerMade, Scripted, Skipped, WeightsLoaded
+from normaudit.observe.events import CheckpointSaved, Exported, LoaderMade, OptimizerMade, Skipped, WeightsLoaded
 from normaudit.trace import frames
 from normaudit.trace.objective import Use
 from normaudit.trace.origins import Site, init_of, loaded_at, origin_of
@@ -57,11 +57,11 @@ def _failures(run: Run) -> Iterator[tuple[Location, str]]:
     for call in run.calls:
         if call.error and call.location and not call.absent:
             yield call.location, call.error.message
-    for scripted in {event.location: event for event in run.events(Scripted)}.values():
+    for place, module in {e.stack[-1]: e.module for e in run.events(Exported) if not e.fixes_mode}.items():
         try:
-            torch.jit.script(scripted.module)
+            torch.jit.script(module)
         except Exception as error:  # noqa: BLE001  (TorchScript's errors have no common class)
-            yield from [(scripted.location, frames.describe(error).message)] if scripted.location else []
+            yield place, frames.describe(error).message
 
 
 def _loader(run: Run, made: LoaderMade) -> Loader:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,9 +18,11 @@ from normaudit.observe.events import (
     Event,
     GradientsCleared,
     LoaderMade,
+    ModeChanged,
     ModelCall,
     OptimizerMade,
     OptimizerStep,
+    Skipped,
 )
 
 _MAX_VIEWS = 16
@@ -150,6 +153,41 @@ class Run:
     @cached_property
     def trained_backwards(self) -> set[Backward]:
         return {update.backward for updates in self.trained.values() for update in updates}
+
+    @cached_property
+    def positions(self) -> dict[ModelCall, int]:
+        return {event: position for position, event in enumerate(self.log) if isinstance(event, ModelCall)}
+
+    @cached_property
+    def steps(self) -> int:
+        return len(self.events(OptimizerStep))
+
+    @cached_property
+    def in_losses(self) -> set[ModelCall]:
+        """The calls whose output a backward pass started from, with or without a gradient."""
+        return {call for backward in self.events(Backward) for call in (*backward.reached, *backward.feeding)}
+
+    @cached_property
+    def training_loaders(self) -> set[LoaderMade]:
+        return {batch.loader for call in self.in_losses if (batch := self.contexts[call][0])}
+
+    def is_repeated(self, call: ModelCall) -> bool:
+        """Whether its line is reached for several batches in a row, unlike a preview's."""
+        batch, steps = self.contexts[call]
+        return any(
+            other.stack == call.stack and drawn is not batch and count == steps
+            for other, (drawn, count) in self.contexts.items()
+        )
+
+    def lost_backward_after(self, call: ModelCall) -> bool:
+        """Whether a backward pass that might have used a call was skipped, or fed by a line that failed."""
+        later = itertools.takewhile(lambda e: not isinstance(e, BatchDrawn), self.log[self.positions[call] :])
+        return any((isinstance(e, Skipped) and e.may_train) or (isinstance(e, Backward) and e.gap) for e in later)
+
+    def mode_changes_since_step(self, call: ModelCall) -> list[ModeChanged]:
+        earlier = reversed(self.log[: self.positions[call]])
+        since = itertools.takewhile(lambda event: not isinstance(event, OptimizerStep), earlier)
+        return [e for e in since if isinstance(e, ModeChanged) and call.module in set(e.module.modules())][::-1]
 
     def optimizer_of(self, model: nn.Module) -> OptimizerMade | None:
         own = set(map(id, model.parameters()))

@@ -23,6 +23,7 @@ from normaudit.options import InputSpec
 from normaudit.trace import frames
 from normaudit.trace.example import Call, Example, tensors_in
 from normaudit.trace.graph import Op, Trace
+from normaudit.trace.noise import natural_noise
 from normaudit.trace.queries import cost, downstream, keeps_values, upstream
 from normaudit.trace.recorder import record
 from normaudit.trace.state import seeded
@@ -186,7 +187,9 @@ class Search:
         real = torch.arange(steps) < lengths[:, None]
         if slot.role in ("data", "tokens"):
             shape = (BATCH, *slot.shape)
-            tensor = torch.randn(shape) if slot.role == "data" else torch.randint(int(slot.high > 2), slot.high, shape)
+            tensor = (
+                natural_noise(shape) if slot.role == "data" else torch.randint(int(slot.high > 2), slot.high, shape)
+            )
             return tensor.transpose(0, 1).contiguous() if self.axis and tensor.ndim > 1 else tensor
         if slot.role in ("state", "pair", "states"):
             return self._state(slot.role)
@@ -372,7 +375,7 @@ def from_specs(model: nn.Module, specs: tuple[InputSpec, ...], method: str = "__
         if dtype is torch.bool:
             return torch.full(shape, "pad" not in name)
         if dtype.is_floating_point:
-            return torch.randn(shape, dtype=dtype)
+            return natural_noise(shape).to(dtype)
         if not spec.shape and "len" in name and specs[0].shape:
             steps = specs[0].shape[0 if len(specs[0].shape) < 3 else -1]
             return torch.tensor([steps, max(steps * 2 // 3, 1)], dtype=dtype)

@@ -13,6 +13,7 @@ from normaudit.trace.example import Example
 from normaudit.trace.graph import Op
 from normaudit.trace.objective import Negatives, Use
 from normaudit.trace.origins import Init, Site
+from normaudit.trace.usage import Half, Moments
 
 Stack = tuple[Location, ...]  # the user's lines that led to an event, outermost first
 
@@ -59,6 +60,12 @@ class ModelCall:
     absent: Gap | None = None  # why it is one
     inputs: list[Op] = field(default_factory=list)
     outputs: list[Op] = field(default_factory=list)
+    site: Site | None = None
+    in_training_loop: bool = False
+    half: Half | None = None
+    inputs_seen: Moments | None = None  # of its first input, if that is the script's own data
+    weights_written: Location | None = None  # by the script itself, once training had begun
+    statistics_written: bool = False
     squashes: dict[int, Use] = field(default_factory=dict)  # the softmax or sigmoid that made an output
     uses: dict[int, list[Use]] = field(default_factory=dict)
     example: Example | None = None
@@ -106,11 +113,21 @@ class CheckpointSaved:
 
 
 @dataclass(frozen=True)
-class Scripted:
-    """The script gave a model to `torch.jit.script`."""
+class Exported:
+    """The script gave a model to TorchScript. Tracing fixes the modes as they are, and scripting does not."""
 
     module: nn.Module
-    location: Location | None
+    stack: Stack
+    modes: Mapping[nn.Module, bool]
+    fixes_mode: bool
+
+
+@dataclass(frozen=True)
+class ModeChanged:
+    module: nn.Module
+    training: bool
+    was_training: bool
+    stack: Stack
 
 
 @dataclass(frozen=True)
@@ -175,7 +192,8 @@ Event = (
     | OptimizerMade
     | WeightsLoaded
     | CheckpointSaved
-    | Scripted
+    | Exported
+    | ModeChanged
     | OptimizerStep
     | GradientsCleared
     | Wrapped

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -21,9 +22,11 @@ from normaudit.observe.events import (
     Event,
     GradientsCleared,
     LoaderMade,
+    ModeChanged,
     ModelCall,
     OptimizerMade,
     OptimizerStep,
+    Stack,
 )
 from normaudit.observe.losses import StepRecorder
 from normaudit.trace import frames
@@ -33,6 +36,7 @@ from normaudit.trace.origins import init_of, user_sites
 from normaudit.trace.patching import Patches
 from normaudit.trace.recorder import unwrap
 from normaudit.trace.unseen import gap_in, holds_placeholder, is_placeholder, placeholders_in
+from normaudit.trace.usage import Half, Moments
 
 
 class Answer(NamedTuple):
@@ -57,9 +61,11 @@ class Observer:
         self.turns: list[int] = []  # where in the log the turns of the running loops began
         self.loss_gap: Gap | None = None  # a term that is missing from the coming backward pass
         self._since_backward = 0
+        self._measured: set[object] = set()
 
     def install(self, patches: Patches) -> None:
         patches.set(nn.Module, "__call__", self.watching(nn.Module.__call__, "__call__"))
+        patches.wrap(nn.Module, "train", self._noting_mode)
         self._watch_gradients(patches)
         self._watch_loaders(patches)
         patches.enter_context(self.recorder)
@@ -91,6 +97,10 @@ class Observer:
                 gap_in([call.args, call.kwargs]),
                 [self.recorder.op_of(tensor) for tensor in tensors],
             )
+            event.site, event.half = next(iter(user_sites(sys._getframe(1))), None), _half_precision(module)
+            if (line := (module, event.stack)) not in self._measured and not event.absent:
+                self._measured.add(line)
+                event.inputs_seen = _moments(tensors, event.inputs)
             self.log.append(event)
             self.calls += 1
             self.depth += 1
@@ -113,6 +123,18 @@ class Observer:
                 )
             )
         return result
+
+    def _noting_mode(self, real: Callable[..., Any]) -> Callable[..., Any]:
+        def train(module: nn.Module, mode: bool = True) -> Any:
+            if not self.depth:
+                self.log.append(ModeChanged(module, mode, module.training, _outside(module, sys._getframe(1))))
+            self.depth += 1  # it calls itself for each part
+            try:
+                return real(module, mode)
+            finally:
+                self.depth -= 1
+
+        return train
 
     def note_backward(self, losses: Any = (), gap: Gap | None = None) -> None:
         start = max([self._since_backward, *self.turns[-1:]])
@@ -209,6 +231,29 @@ class Observer:
             self.log.append(replace(drawn, **vars(loader).get("_normaudit_batch", {})))
             left = left and counted and left - counted
             yield batch
+
+
+def _outside(module: nn.Module, frame: types.FrameType) -> Stack:
+    """The user's stack, less a module's own override of `train`."""
+    own = itertools.dropwhile(
+        lambda f: f.f_code.co_name in ("train", "eval") and frames.receiver(f) is module, frames.walk(frame)
+    )
+    return frames.user_stack(next(own, None))
+
+
+def _half_precision(module: nn.Module) -> Half | None:
+    if next((p.dtype for p in module.parameters()), None) == torch.float16:
+        return "weights"
+    return "autocast" if torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.float16 else None
+
+
+def _moments(tensors: list[Tensor], ops: list[Op]) -> Moments | None:
+    """Of a sample of the first input, unless a model made that."""
+    first = tensors[0].detach() if tensors and not ops[0].from_input else None
+    if first is None or not first.is_floating_point() or first.layout is not torch.strided or first.numel() < 64:
+        return None
+    values = first.flatten()[:: first.numel() // 100_000 | 1].float()
+    return Moments(float(values.mean()), float(values.std()), float(values.min()), float(values.max()))
 
 
 def _parameters_of(owner: Any) -> frozenset[int]:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import itertools
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.nn.utils.weight_norm import WeightNorm
 
 from normaudit.findings import Evidence
 from normaudit.trace import frames
-from normaudit.trace.origins import ORIGIN_ATTRIBUTE, Init, Origin, init_of, note_init, origin_of, site_of
+from normaudit.trace.origins import ORIGIN_ATTRIBUTE, Init, Origin, init_of, note_init, origin_of, site_of, user_sites
 from normaudit.trace.patching import Patches
 from normaudit.trace.table import Kind
 from normaudit.trace.unseen import gap_in
@@ -41,6 +44,21 @@ def install(patches: Patches) -> None:
             vars(result)[ORIGIN_ATTRIBUTE] = replace(origin, converted_at=frames.user_location(sys._getframe(1)))
         return result
 
+    def noting_derived(owner_of: Callable[..., nn.Module]) -> Callable[[Any], Any]:
+        def wrapper(compute: Callable[..., Tensor]) -> Callable[..., Tensor]:
+            def derive(*args: Any) -> Tensor:
+                weight, owner = compute(*args), owner_of(*args)
+                storages = [parameter.untyped_storage() for parameter in owner.parameters()]
+                if type(weight) is Tensor and not any(weight.untyped_storage() is one for one in storages):
+                    note_init(weight, Init("derived", derived_in=origin_of(owner)))
+                return weight
+
+            return derive
+
+        return wrapper
+
+    patches.wrap(WeightNorm, "compute_weight", noting_derived(lambda hook, module: module))
+    patches.wrap(ParametrizationList, "forward", noting_derived(lambda steps: steps))
     patches.after(nn.Module, "__init__", note_origin)
     patches.callback(nn.modules.module.register_module_parameter_registration_hook(note_parameter).remove)
     patches.set(nn.SyncBatchNorm, "convert_sync_batchnorm", classmethod(synchronise))
@@ -79,7 +97,9 @@ def note_write(
     if kind is Kind.FACTORY or (in_place and name in _RANDOM | {"fill", "zero"}):
         whole = result.numel() * result.element_size() * 2 >= result.untyped_storage().nbytes()
         if whole:
-            note_init(result, init_here(name))
+            value = 0.0 if name == "zero" else args[1] if name == "fill" and args[1:] else None
+            here = replace(init_here(name), in_place=in_place, value=value if isinstance(value, int | float) else None)
+            note_init(result, _over(init_of(result), here) if in_place else here)
         return
     source = args[1] if name == "copy" else args[0] if args else None
     earlier = init_of(source) if isinstance(source, Tensor) else None
@@ -87,9 +107,20 @@ def note_write(
         here = init_here(name)
         if earlier and not (here.scheme.startswith("orthogonal") and name == "copy"):
             here = earlier if earlier.pretrained or earlier.gap or not here.site else replace(earlier, site=here.site)
-        note_init(result, here)
+        note_init(result, replace(here, derived_in=None))
     elif earlier and not in_place and init_of(result) is None:
-        note_init(result, earlier)
+        note_init(result, replace(earlier, derived_in=None))
+
+
+def _over(earlier: Init | None, new: Init) -> Init:
+    """An init that is written over another."""
+    if earlier and earlier.derived_in and new.site:
+        earlier.derived_in.lost_inits.append(new.site)
+    if earlier and (earlier.pretrained or earlier.loaded_by or (earlier.site and earlier.in_place)):
+        is_same = earlier.site == new.site and not earlier.pretrained and not earlier.loaded_by
+        callers = user_sites(sys._getframe(1))[1:2] if earlier.pretrained or earlier.loaded_by else ()
+        return replace(new, replaced=earlier.replaced if is_same else replace(earlier, replaced=None), callers=callers)
+    return replace(new, replaced=earlier and earlier.replaced)
 
 
 def init_here(name: str) -> Init:

@@ -41,6 +41,7 @@ class Examination:
     measured: dict[Op, Stats]
     unwritten: dict[str, float] = field(default_factory=dict)  # parameter names, with the share never written
     obstacle: AuditError | None = None  # why the model could only be run in parts
+    spoiled: list[str] = field(default_factory=list)  # the loaded or trained tensors that are not finite
     _weights: dict[Op, Weights] = field(default_factory=dict)
 
     @property

@@ -62,7 +62,8 @@ def examine(subject: Subject, histograms: bool = False) -> Iterator[Examination]
     with preserved(model), torch.enable_grad():
         if not model.training and not subject.training.observed:
             model.train()
-        unwritten = _make_probeable(model, subject.is_trained)
+        spoiled = list(_spoiled_weights(model, subject.is_trained or any(map(has_learnt_statistics, model.modules()))))
+        unwritten = {name: share for name, share in _make_probeable(model).items() if name not in spoiled}
         run = _MeasuredRun(model, histograms)
 
         try:
@@ -83,7 +84,7 @@ def examine(subject: Subject, histograms: bool = False) -> Iterator[Examination]
                 ),
             )
         unwritten = _still_unwritten(model, example, unwritten) if unwritten else {}
-        yield Examination(subject, example, trace, run.measured, unwritten, obstacle)
+        yield Examination(subject, example, trace, run.measured, unwritten, obstacle, spoiled)
 
 
 def _in_either_branch(subject: Subject, example: Example | None, run: Run) -> tuple[Subject, Example, Trace]:
@@ -174,7 +175,7 @@ def _still_unwritten(model: nn.Module, example: Example, unwritten: dict[str, fl
     return {name: share for name, share in unwritten.items() if name not in written}
 
 
-def _refuse_spoiled_weights(model: nn.Module, is_trained: bool) -> None:
+def _spoiled_weights(model: nn.Module, is_trained: bool) -> Iterator[str]:
     """In weights that were loaded or trained, NaN is damage and not memory that was never written."""
     modules = dict(model.named_modules())
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
@@ -184,15 +185,11 @@ def _refuse_spoiled_weights(model: nn.Module, is_trained: bool) -> None:
             values = deferred.values_of(tensor)
             # Masks and observers' bounds are infinite on purpose, and are never learnt.
             if bool((~values.isfinite() if tensor.requires_grad else values.isnan()).any()):
-                raise AuditError(
-                    f"{name} holds NaN or infinite values; use a checkpoint from before training diverged",
-                    init.site.location if init and init.site and init.pretrained else None,
-                )
+                yield name
 
 
-def _make_probeable(model: nn.Module, is_trained: bool) -> dict[str, float]:
+def _make_probeable(model: nn.Module) -> dict[str, float]:
     """Widens half precision, and gives unwritten parameters ordinary values so that the rest can be judged."""
-    _refuse_spoiled_weights(model, is_trained or any(map(has_learnt_statistics, model.modules())))
     unwritten = {}
     for module in model.modules():
         for name, buffer in module._buffers.items():

@@ -147,13 +147,13 @@ def train_eval_gap(model: nn.Module, example: Example, settle: bool) -> float | 
 
 def dropout_shift(model: nn.Module, example: Example, norms: list[Op]) -> dict[Op, float]:
     """The variance that each BatchNorm records with dropout on, over what it meets with dropout off."""
-    paths = {(op.path, op.location) for op in norms}
+    paths = {(op.path, op.location, op.name) for op in norms}
 
     def variances(noise: bool) -> dict[object, float]:
         seen: dict[object, float] = {}
 
         def note(op: Op, value: Tensor, inputs: dict[Op, Tensor]) -> None:
-            if op.name == "batch_norm" and (op.path, op.location) in paths:
+            if (op.path, op.location, op.name) in paths:
                 seen.setdefault(
                     (op.path, op.location), float(inputs[op.source].float().transpose(0, 1).flatten(1).var(1).mean())
                 )

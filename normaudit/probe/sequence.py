@@ -15,8 +15,11 @@ from normaudit.trace.graph import Op, Trace
 from normaudit.trace.norms import group_moments, handwritten_statistic, pooled_dims, uses_own_statistics
 from normaudit.trace.queries import downstream, keeps_values, upstream
 from normaudit.trace.recorder import record
+from normaudit.trace.state import seeded
 from normaudit.trace.table import Kind, Trait
 
+_ENOUGH_STEPS = 8
+_MAX_VALUES = 1_000_000
 _NOTICEABLE = 1e-3
 _ABOVE_ROUNDING = 1e-2  # positions count as unchanged within a tolerance, which a small spread magnifies
 
@@ -73,6 +76,8 @@ def future_leaks(model: nn.Module, example: Example, trace: Trace) -> list[Leak]
     declared = any(map(_declares_causality, trace.ops))
     if not declared and not any(not op.arg("bidirectional") for op in trace.of(Kind.RECURRENT)):
         return []
+    if example.guessed and min(math.prod(op.source.shape[2:]) for op in norms if op.source.shape) < _ENOUGH_STEPS:
+        example = _lengthened(model, example, trace)
     for position, (tensor, sample_dim) in enumerate(list(zip(example.tensors, example.sample_dims()))[:3]):
         for dim in (
             d
@@ -82,6 +87,18 @@ def future_leaks(model: nn.Module, example: Example, trace: Trace) -> list[Leak]
             if leaks := _leaks_along(model, example, norms, position, dim):
                 return [Leak(op, change, declared or _predicts_tokens(trace)) for op, change in leaks.items()]
     return []
+
+
+def _lengthened(model: nn.Module, example: Example, trace: Trace) -> Example:
+    """A search ends at the first input that runs, which a model that frames its input may turn into one step."""
+    with seeded():
+        longer = example.map(
+            lambda t, _: (
+                torch.randn(*t.shape[:-1], t.shape[-1] * 64).to(t) if t.is_floating_point() and t.ndim > 1 else t
+            )
+        )
+    again = record(model, longer) if sum(t.numel() for t in longer.tensors) < _MAX_VALUES else trace
+    return longer if again is not trace and again.error is None and len(again.ops) == len(trace.ops) else example
 
 
 def _leaks_along(model: nn.Module, example: Example, norms: list[Op], position: int, dim: int) -> dict[Op, float]:
@@ -172,6 +189,16 @@ def _marks_padding(op: Op, tensor: Tensor, sizes: set[int]) -> int | None:
     return None
 
 
+def _ragged_length(tensor: Tensor, trace: Trace) -> int | None:
+    """The padded length of sequences that end in runs of zeros, for a model that answers at each position."""
+    for dim in range(1, tensor.ndim) if tensor.ndim in (2, 3) else ():
+        real = (tensor != 0).movedim(dim, 1).reshape(len(tensor), tensor.shape[dim], -1).any(2).int()
+        is_ragged = bool((real.diff(dim=1) <= 0).all() and real[:, 0].all()) and len(real.sum(1).unique()) > 2
+        if is_ragged and any(tensor.shape[dim] in op.shape[1:] for op in trace.outputs):
+            return tensor.shape[dim]
+    return None
+
+
 def padding_leaks(model: nn.Module, example: Example, trace: Trace) -> list[Leak]:
     """Appends padding, keeping the lengths, and compares the statistics that each norm takes."""
     norms = pooling_norms(trace)
@@ -180,7 +207,7 @@ def padding_leaks(model: nn.Module, example: Example, trace: Trace) -> list[Leak
     marks = {
         op: length
         for op, t in zip(inputs, example.tensors)
-        if norms and t.numel() and (length := _marks_padding(op, t, sizes))
+        if norms and t.numel() and (length := _marks_padding(op, t, sizes) or _ragged_length(t, trace))
     }
     if not marks:
         return []

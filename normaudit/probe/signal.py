@@ -47,7 +47,13 @@ def levels(trace: Trace, stats: dict[Op, Stats], restarts: Callable[[Op], bool])
         measured = stats[op].signal if op in stats else math.nan
         overflowed = op in stats and stats[op].nonfinite and op.weight
         signal = math.inf if overflowed else before.signal if math.isnan(measured) else measured
-        if parent is None or rescales(op) or op.kind is Kind.RECURRENT or (op.weight and restarts(op)):
+        if (
+            parent is None
+            or rescales(op)
+            or op.kind is Kind.RECURRENT
+            or op.name == "sin"
+            or (op.weight and restarts(op))
+        ):
             found[op] = Level(signal, parent)
         elif op.weight and before.reference is None:
             gain = signal / before.signal if before.signal and op.kind is not Kind.EMBEDDING else 1.0

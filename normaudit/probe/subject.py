@@ -21,6 +21,7 @@ from normaudit.trace.example import Example
 from normaudit.trace.objective import Training
 from normaudit.trace.recorder import unwrap
 from normaudit.trace.state import copy_of
+from normaudit.trace.usage import Usage
 
 
 @dataclass
@@ -39,6 +40,9 @@ class Subject:
     optimized: dict[str, str] = field(default_factory=dict)  # the optimizer settings of each parameter that has any
     definition: Location | None = None  # of its class, if that is the user's
     files: tuple[Path, ...] = ()  # the source that ran
+    usage: Usage = field(default_factory=Usage)
+    idle_inits: tuple[Location, ...] = ()  # tests of a layer's class that led to no init
+    optimized_ids: frozenset[int] = frozenset()  # every parameter that any optimizer holds
     outdated: dict[str, tuple[int, Location | str | None]] = field(default_factory=dict)  # what the script now says
     progress: Callable[[str], None] = lambda text: None
 

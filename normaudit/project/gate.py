@@ -6,7 +6,8 @@ import ast
 import io
 import re
 import tokenize
-from collections.abc import Collection, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from normaudit.catalogue import NOTICES, RULES, STALE_SUPPRESSION, UNKNOWN_BATCH
 from normaudit.findings import AuditError, Finding, Location, ModelReport, Report, Severity
 from normaudit.project.files import parse, read_source
 
+_CAUSED_BY_THE_SETUP = ("bn-small-batch", "bn-single-value", "bn-contrastive")
 _COMMENT = re.compile(r"#\s*normaudit\s*:\s*ignore\b\s*(?:\[([^\]]*)\])?")
 
 
@@ -51,6 +53,23 @@ def selected(
 
     models = tuple(map(narrowed, report.models))
     return replace(report, models=models, notices=graded(report.notices))
+
+
+def by_cause(report: Report) -> Report:
+    """Joins what one setting causes on many lines. Comments and baselines go by line, so this comes after them."""
+
+    def joined(findings: tuple[Finding, ...]) -> Iterator[Finding]:
+        groups: dict[object, list[Finding]] = defaultdict(list)
+        for finding in findings:
+            is_shared = finding.rule in _CAUSED_BY_THE_SETUP
+            groups[(finding.rule, finding.severity, finding.message) if is_shared else id(finding)].append(finding)
+        for first, *rest in (sorted(group, key=lambda f: f.location or Location("", 0)) for group in groups.values()):
+            places = (place for other in rest for place in (other.location, *other.related) if place)
+            modules = dict.fromkeys(path for one in (first, *rest) for path in one.modules)
+            related = dict.fromkeys(place for place in (*first.related, *places) if place != first.location)
+            yield replace(first, modules=tuple(modules), related=tuple(related))
+
+    return replace(report, models=tuple(replace(m, findings=tuple(joined(m.findings))) for m in report.models))
 
 
 def suppressions_in(path: Path) -> list[Suppression]:

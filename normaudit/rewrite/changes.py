@@ -174,6 +174,39 @@ class MoveDropout(Change):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SetMode(Change):
+    """For the script's call of the model at `site`. Train mode is set after the evaluation at `after`."""
+
+    training: bool
+    site: Site | None
+    after: Location | None = None
+    restores: bool = False
+    steps: tuple[Location, ...] = ()  # the lines of the training step, which must stay outside
+
+    def describe(self) -> str:
+        return "train() after the evaluation" if self.training else "eval() for the evaluation"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AssignResult(Change):
+    site: Site | None
+    name: str
+    changes_output = True
+
+    def describe(self) -> str:
+        return f"assign the result of {self.name}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MakeModuleList(Change):
+    name: str
+    changes_keys = True
+
+    def describe(self) -> str:
+        return f"{self.name} -> nn.ModuleList"
+
+
+@dataclass(frozen=True, kw_only=True)
 class DropLast(Change):
     loader: Location
 
@@ -228,6 +261,7 @@ class Part:
     defined_at: Location | None  # of its class, if that is the user's
     is_batch_norm: bool
     inits: Mapping[str, Site | None]
+    methods: frozenset[str] = frozenset()  # of the whole model
 
 
 @dataclass

@@ -19,6 +19,7 @@ from normaudit.rewrite.changes import (
     CannotEdit,
     Change,
     Convert,
+    MakeModuleList,
     MoveDropout,
     NormalizeRecurrent,
     Reinitialize,
@@ -64,6 +65,9 @@ def apply(model: nn.Module, changes: list[Change], example: Example) -> nn.Modul
                 module: Any = model.get_submodule(change.path)
                 module.__class__ = LAYER_NORMALIZED[type(module)]
                 module.add_norms()
+            elif isinstance(change, MakeModuleList):
+                owner = model.get_submodule(change.path)
+                setattr(owner, change.name, nn.ModuleList(getattr(owner, change.name)))
             elif isinstance(change, Convert):
                 getattr(layers, change.function)(model, **change.arguments)
         for path in sorted(calls, reverse=True):
@@ -163,7 +167,7 @@ class ShallowTracer(fx.Tracer):
 def _rewrite_forward(module: nn.Module, changes: list[SetArgument | SwapActivation]) -> nn.Module:
     """Only where a symbolic trace is the same in both modes, since it bakes in every Python decision."""
     name = type(module).__name__
-    if any(getattr(change, "name", "") == "training" for change in changes):
+    if any(getattr(change, "name", "") in ("training", "dropout_p") for change in changes):
         raise CannotEdit("a traced forward cannot follow the mode; `normaudit fix` on the file can make this edit")
     try:
         graphs = []

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from normaudit.findings import Finding
 from normaudit.probe.examination import Examination
+from normaudit.probe.inits import suited_code
 from normaudit.rewrite.changes import CannotEdit, Reinitialize
-from normaudit.trace.activations import activation_after, is_swish, negative_slope, suited_gain
+from normaudit.trace.activations import activation_after, sine_after
 from normaudit.trace.graph import Op
 from normaudit.trace.origins import init_of
 from normaudit.trace.queries import bias_of, downstream, fan_in, is_weightless, weights_of
-from normaudit.trace.table import Kind, Trait
+from normaudit.trace.table import Kind
 
 _OVERSIZED_GAIN = 5
 ZEROS = "nn.init.zeros_({w})"
@@ -22,29 +24,6 @@ def _change(parameter: Op, code: str, finding: Finding, scales: bool = False) ->
     return Reinitialize(
         path=parameter.path, finding=finding, code=code, site=init.site if init and not scales else None, scales=scales
     )
-
-
-def _suited(layer: Op, weight: Op, activation: Op | None, strength: float) -> str:
-    if layer.kind is Kind.EMBEDDING:
-        return "nn.init.normal_({w}, std={w}.shape[1] ** -0.5)"
-    if layer.kind is Kind.RECURRENT:
-        return "nn.init.xavier_uniform_({w})"
-    squashes = activation is not None and activation.has(Trait.SQUASHES) and not is_swish(activation)
-    if squashes:
-        return "nn.init.xavier_uniform_({w})" if strength == 1 else "nn.init.xavier_uniform_({w}, gain=5 / 3)"
-    gain = suited_gain(activation) * (strength if activation and not activation.has(Trait.RECTIFIER) else 1)
-    inputs = fan_in(layer)
-    # torch reads the fan-in off the second axis, which is wrong for `x @ w` and for transposed convolutions.
-    if inputs != weight.numel / weight.shape[0] or (layer.spec.kind is Kind.PRODUCT and weight is layer.weight):
-        fan = "{w}.shape[0]" if inputs == weight.shape[0] else f"{inputs:g}"
-        return f"nn.init.normal_({{w}}, std={gain:.3g} / {fan} ** 0.5)"
-    if activation and activation.has(Trait.RECTIFIER):
-        return 'nn.init.kaiming_normal_({w}, nonlinearity="relu")'
-    if activation and activation.name in ("leaky_relu", "prelu"):
-        return f"nn.init.kaiming_normal_({{w}}, a={negative_slope(activation):.3g})"
-    if math.isclose(gain, 1, rel_tol=0.01):
-        return 'nn.init.kaiming_normal_({w}, nonlinearity="linear")'
-    return f"nn.init.normal_({{w}}, std={gain:.3g} / {{w}}[0].numel() ** 0.5)"
 
 
 def reinitialize(
@@ -64,7 +43,9 @@ def reinitialize(
         if is_computed and layer.kind is not Kind.RECURRENT:
             raise CannotEdit("the weight is computed from several parameters, as under weight normalization")
         activation = activation_after(layer) or (usual if vanishes else None)
-        changes += [_change(weight, _suited(layer, weight, activation, strength), finding) for weight in weights]
+        changes += [_change(weight, suited_code(layer, weight, activation, strength), finding) for weight in weights]
+        if sine_after(layer):  # its bounds are numbers that suit this layer alone
+            changes[-1] = replace(changes[-1], site=None)
         bias = bias_of(layer)
         if bias and examination.weights(bias).rms > 0.3:
             changes.append(_change(bias, ZEROS, finding))
@@ -86,7 +67,7 @@ def _first_values(examination: Examination, parameter: Op, finding: Finding) -> 
         (op for op in examination.trace.layers if parameter in weights_of(op) and len(parameter.shape) > 1), None
     )
     if layer:
-        code = _suited(layer, parameter, activation_after(layer), 1)
+        code = suited_code(layer, parameter, activation_after(layer), 1)
     elif (
         any(user.name == "mul" or user.arg("weight") is parameter for user in parameter.users)
         and len(parameter.shape) == 1

@@ -11,34 +11,41 @@ from torch import nn
 
 from normaudit.catalogue import NOTICES
 from normaudit.findings import Finding, Location
+from normaudit.inputs.entries import entry_methods
 from normaudit.nn.recurrent import LAYER_NORMALIZED
 from normaudit.probe.examination import Examination
 from normaudit.probe.experiments import in_mode
 from normaudit.remedies import (
     DropLastBatch,
     DropoutAfterNorm,
+    KeepResult,
     PassArgument,
     PassLogits,
     Redraw,
+    RegisterLayers,
     RemoveActivation,
     Repair,
     ReplaceActivation,
     ReplaceNorm,
     ScaleBranches,
+    SwitchMode,
     ZeroBias,
 )
 from normaudit.rewrite import plan_free, plan_init, plan_norms
 from normaudit.rewrite.changes import (
+    AssignResult,
     Calibrate,
     Call,
     CannotEdit,
     Change,
     DropLast,
+    MakeModuleList,
     MoveDropout,
     NormalizeRecurrent,
     Part,
     Plan,
     SetArgument,
+    SetMode,
     SwapActivation,
     SwapNorm,
     UndoSquash,
@@ -162,6 +169,14 @@ class Planner:
                     for op in ops
                     for c in self._activation_change(finding, op, last if op is ops[-1] else "leaky_relu")
                 ]
+            case SwitchMode():
+                return [self._switch_mode(finding, repair)]
+            case KeepResult():
+                if not self.request.for_source:
+                    raise CannotEdit("`normaudit fix` on the file can make this edit")
+                return [AssignResult(path=ops[0].path, finding=finding, site=ops[0].site, name=ops[0].name)]
+            case RegisterLayers(path, name):
+                return [MakeModuleList(path=path, finding=finding, name=name)]
             case ZeroBias():
                 return plan_init.zero_biases(finding, ops)
             case ScaleBranches():
@@ -202,6 +217,13 @@ class Planner:
             for p in paths
         ]
 
+    def _switch_mode(self, finding: Finding, repair: SwitchMode) -> SetMode:
+        usage = self.examination.subject.usage
+        if repair.training and usage.lost_mode:
+            return SetMode(finding=finding, training=True, site=usage.lost_mode.training.site, after=finding.location)
+        call = next(call for call in usage.in_train_mode if call.stack == repair.stack)
+        return SetMode(finding=finding, training=False, site=call.site, restores=call.trains_on, steps=usage.steps)
+
     def _drop_last(self, finding: Finding) -> list[Change]:
         loader = self.examination.setup.drop_last.source
         if self._swapped(finding.modules):
@@ -225,7 +247,7 @@ class Planner:
                 continue
             if name == "eps" and op.module is not None and (has_learnt_statistics(op.module) or loaded_at(op.module)):
                 raise CannotEdit("the weights were trained with this eps")
-            in_layer = _is_layer_of(op) and name != "training"
+            in_layer = _is_layer_of(op) and name not in ("training", "dropout_p")
             names = list(inspect.signature(type(op.module)).parameters) if in_layer else op.spec.signature
             changes.append(
                 SetArgument(
@@ -355,7 +377,8 @@ class Planner:
 
 
 def _target(change: Change) -> tuple[Any, ...]:
-    return type(change), change.path, *(getattr(change, name, None) for name in ("name", "call", "squash"))
+    site = change.site if isinstance(change, SetMode | AssignResult) else None
+    return type(change), change.path, *(getattr(change, name, None) for name in ("name", "call", "squash")), site
 
 
 def _undo_squash(finding: Finding, squash: Use, losses: list[Use], is_returned: bool) -> UndoSquash:
@@ -395,6 +418,7 @@ def parts_of(model: nn.Module) -> dict[str, Part]:
         inits = {
             name: init.site if (init := init_of(p)) else None for name, p in module.named_parameters(recurse=False)
         }
-        return Part(kind.__name__, origin_of(module), places[kind], isinstance(module, BatchNorm), inits)
+        methods = frozenset(["forward", *entry_methods(module)] if module is model else ())
+        return Part(kind.__name__, origin_of(module), places[kind], isinstance(module, BatchNorm), inits, methods)
 
     return {path: part(module) for path, module in model.named_modules()}

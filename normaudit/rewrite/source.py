@@ -12,15 +12,18 @@ from functools import partial
 
 from normaudit.project.outline import Function, last_name
 from normaudit.rewrite.changes import (
+    AssignResult,
     CannotEdit,
     Change,
     Convert,
     DropLast,
+    MakeModuleList,
     MoveDropout,
     NormalizeRecurrent,
     Plan,
     Reinitialize,
     SetArgument,
+    SetMode,
     SwapActivation,
     SwapNorm,
     UndoSquash,
@@ -31,7 +34,7 @@ from normaudit.rewrite.source_file import SourceFile
 from normaudit.rewrite.source_inits import write_inits
 from normaudit.rewrite.source_norms import LATE, STYLES, Style, write_swaps
 from normaudit.rewrite.source_scope import ModelSource
-from normaudit.rewrite.source_script import drop_last, undo_squash
+from normaudit.rewrite.source_script import drop_last, set_mode, undo_squash
 
 
 def write_plan(source: ModelSource, plan: Plan, style: Style, unsafe: bool) -> Plan:
@@ -100,6 +103,12 @@ def _write_repair(source: ModelSource, changes: list[Change], style: Style) -> l
             drop_last(source, change)
         elif isinstance(change, UndoSquash):
             undo_squash(source, change)
+        elif isinstance(change, SetMode):
+            set_mode(source, change)
+        elif isinstance(change, AssignResult):
+            _assign_result(source, change)
+        elif isinstance(change, MakeModuleList):
+            _make_module_list(source, change)
         elif isinstance(change, MoveDropout):
             _move_dropout(source, change)
     return [*others, *write_inits(source, inits, narrowly=style == STYLES[0])]
@@ -115,11 +124,29 @@ def _set_argument(source: ModelSource, change: SetArgument) -> None:
     source.check_unshared(file, call)
     position = change.position - 1 if change.call and change.position and file.is_method(call) else change.position
     given = file.argument(call, change.name, position)
-    text = change.value if isinstance(change.value, str) else repr(change.value)
+    text = change.value.format(given and file.bracketed(given)) if isinstance(change.value, str) else repr(change.value)
     if change.remove and given is not None and call.args[-1:] == [given] and len(call.args) > 1:
         file.splice((file.span(call.args[-2])[1], file.span(given)[1]), "")
     else:
         file.put_argument(call, change.name, position, text)
+
+
+def _assign_result(source: ModelSource, change: AssignResult) -> None:
+    file, call = source.call(change.site, change.name, change.path.rpartition(".")[2])
+    source.check_unshared(file, call)
+    if not isinstance(operand := file.operand(call), ast.Name):
+        raise CannotEdit("its input is not a plain variable")
+    file.insert(file.span(call)[0], f"{operand.id} = ")
+
+
+def _make_module_list(source: ModelSource, change: MakeModuleList) -> None:
+    found = source.class_of(change.path)
+    assigned = (node for node in ast.walk(found[2]) if isinstance(node, ast.Assign)) if found else ()
+    values = [node.value for node in assigned if last_name(node.targets[0]) == change.name]
+    if not found or len(values) != 1:
+        raise CannotEdit(f"{change.name} is not assigned once in its class's constructor")
+    file, items = found[0], "" if ast.unparse(values[0]) == "[]" else found[0].code(values[0])
+    file.replace(values[0], file.with_nn("nn.ModuleList") + f"({items})")
 
 
 def _move_dropout(source: ModelSource, change: MoveDropout) -> None:

@@ -202,12 +202,17 @@ class SourceFile:
 
         return "".join(line(text) + self.newline for text in code.split("\n"))
 
+    def _check_alone(self, statement: ast.stmt) -> None:
+        if self.span(statement)[0] != self._line_starts[statement.lineno - 1] + len(self.indent_of(statement)):
+            raise CannotEdit(f"{self.path.name}:{statement.lineno} holds several statements")
+
+    def insert_before(self, statement: ast.stmt, code: str) -> None:
+        self._check_alone(statement)
+        self.insert(self._line_starts[statement.lineno - 1], self._laid_out(code, self.indent_of(statement)))
+
     def insert_after(self, statement: ast.stmt, code: str) -> None:
         """`code` is indented by four spaces a level, and takes on the file's own indentation."""
-        if self._offset(statement.lineno, statement.col_offset) != self._line_starts[statement.lineno - 1] + len(
-            self.indent_of(statement)
-        ):
-            raise CannotEdit(f"{self.path.name}:{statement.lineno} holds several statements")
+        self._check_alone(statement)
         last = statement.end_lineno or statement.lineno
         unfinished = "" if self.lines[last - 1].endswith(("\n", "\r")) else self.newline
         self.insert(self._line_starts[last], unfinished + self._laid_out(code, self.indent_of(statement)))

@@ -157,7 +157,7 @@ def _containers(source: ModelSource, paths: list[str], spared: set[str]) -> list
         names = path.split(".")
         prefixes = (".".join(names[:length]) for length in range(len(names) + 1))
         found.append(next(prefix for prefix in prefixes if not any(is_within(other, prefix) for other in others)))
-    return [common_parent(paths) if found[0] == "" else one for one in dict.fromkeys(found)]
+    return [source.as_built(common_parent(paths) if found[0] == "" else one) for one in dict.fromkeys(found)]
 
 
 def _conversion(file: SourceFile, changes: list[SwapNorm], variable: str, within: str, style: Style) -> str:

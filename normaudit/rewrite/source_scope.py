@@ -76,6 +76,12 @@ class ModelSource:
     def form(self) -> Form:
         return tuple((path, part.kind) for path, part in self.parts.items())
 
+    def as_built(self, path: str) -> str:
+        """Without the wrappers that the script puts around parts of the model later."""
+        names = path.split(".")
+        owners = (self.parts[".".join(names[:length])].kind for length in range(len(names)))
+        return ".".join(name for name, owner in zip(names, owners) if not owner.endswith("DataParallel"))
+
     def user_files(self) -> list[SourceFile]:
         return self.workspace.editable(dict.fromkeys([*self.executed, *self.users]))
 

@@ -1,11 +1,13 @@
-"""Edits to the training script around a model: its loader and its loss."""
+"""Edits to the training script around a model: its loader, its loss and its modes."""
 
 from __future__ import annotations
 
 import ast
+import itertools
 
+from normaudit.findings import Location
 from normaudit.project.outline import Function, last_name
-from normaudit.rewrite.changes import CannotEdit, DropLast, UndoSquash
+from normaudit.rewrite.changes import CannotEdit, DropLast, SetMode, UndoSquash
 from normaudit.rewrite.source_file import SourceFile
 from normaudit.rewrite.source_scope import ModelSource
 from normaudit.trace.origins import Site
@@ -22,7 +24,7 @@ def drop_last(source: ModelSource, change: DropLast) -> None:
     made = [one for run in source.runs for one in run.transcript.loaders if one.stack[0].location == change.loader]
     helper = next((node for node in file.ancestors(call) if isinstance(node, Function)), None)
     calls = (node for other in source.user_files() for node in ast.walk(other.tree) if isinstance(node, ast.Call))
-    callers = sum(last_name(node) == helper.name for node in calls) if helper else 1
+    callers = sum(last_name(node) == helper.name for node in calls) if helper and helper.args.args else 1
     shuffle = file.argument(call, "shuffle", 2)
     if all(one.only_trains for one in made) and callers <= len({one.stack[1:2] for one in made}):
         value = "True"
@@ -44,6 +46,31 @@ def _add_parameter(file: SourceFile, function: Function, text: str) -> None:
     if not nodes:
         raise CannotEdit(f"{function.name} takes no arguments, and makes several loaders")
     file.insert(max(file.span(node)[1] for node in nodes), f", {text}")
+
+
+def set_mode(source: ModelSource, change: SetMode) -> None:
+    """Around the largest block that holds the evaluation and no training."""
+    file, call = source.call(change.site, "model", "net")
+    is_method = isinstance(call.func, ast.Attribute) and last_name(call) in source.parts[""].methods
+    model = file.code(call.func.value if is_method else call.func)  # type: ignore[attr-defined]
+    blocks = list(itertools.takewhile(lambda node: not isinstance(node, Function | ast.Module), file.ancestors(call)))
+    if change.training:
+        scope = file.ancestors(call)[len(blocks)]
+        here = (
+            n for n in ast.walk(scope) if isinstance(n, ast.stmt) and change.after == Location(str(file.path), n.lineno)
+        )
+        if (evaluation := next(here, None)) is None:
+            raise CannotEdit("the evaluation is not started by the function that trains")
+        around = (n for n in file.ancestors(evaluation) if n not in file.ancestors(call) and not isinstance(n, ast.If))
+        return file.insert_after([evaluation, *around][-1], f"{model}.train()")  # type: ignore[arg-type]
+    trains = {place.line for place in change.steps if place.file == str(file.path)}
+    statements = (node for node in blocks if isinstance(node, ast.stmt) and not isinstance(node, ast.If))
+    block = [node for node in statements if trains.isdisjoint(range(node.lineno, (node.end_lineno or 0) + 1))][-1]
+    if change.restores and any(isinstance(node, ast.Return) for node in ast.walk(block)):
+        raise CannotEdit("the evaluation returns before train mode could be restored")
+    file.insert_before(block, f"{model}.eval()")
+    if change.restores:
+        file.insert_after(block, f"{model}.train()")
 
 
 def undo_squash(source: ModelSource, change: UndoSquash) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 
 from normaudit.probe.examination import Examination
 from normaudit.trace.graph import Op
-from normaudit.trace.norms import is_synchronised, live_batch_norms
+from normaudit.trace.norms import batch_statistics, is_synchronised, running_mean_of
 
 
 def samples_seen(op: Op, examination: Examination) -> int | None:
@@ -39,10 +39,9 @@ def positions(op: Op) -> int:
 def calls_sharing_statistics(examination: Examination) -> list[list[Op]]:
     """Keyed on the buffer, not the module: one module may be handed other buffers at each step."""
     groups: dict[int, list[Op]] = defaultdict(list)
-    for op in live_batch_norms(examination.trace):
-        running = op.arg("running_mean")
-        if running is not None and running.value is not None:
-            groups[running.value.data_ptr()].append(op)
+    for op in batch_statistics(examination.trace, every_call=True):
+        if (running := running_mean_of(op)) is not None:
+            groups[running.data_ptr()].append(op)
     return list(groups.values())
 
 

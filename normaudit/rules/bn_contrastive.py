@@ -7,7 +7,7 @@ from normaudit.remedies import ReplaceNorm
 from normaudit.rules.batch_statistics import pools_devices
 from normaudit.rules.rule import Hit, Rule, has_batch_norm, lines_of
 from normaudit.trace.graph import Op
-from normaudit.trace.norms import live_batch_norms
+from normaudit.trace.norms import batch_statistics
 from normaudit.trace.objective import Negatives
 from normaudit.trace.queries import descends, upstream
 
@@ -18,7 +18,7 @@ _QUEUE_ADVICE = (
 
 def check(examination: Examination) -> Iterator[Hit]:
     setup, negatives = examination.setup, examination.negatives
-    norms = live_batch_norms(examination.trace)
+    norms = batch_statistics(examination.trace)
     if not norms or not (negatives or setup.contrastive.value):
         return
     evidence: dict[str, Any] = {"devices": setup.devices.value}
@@ -58,7 +58,7 @@ def check(examination: Examination) -> Iterator[Hit]:
 def _depends_on_loss(examination: Examination) -> bool:
     """On one device only a queue leaks, and the model would hold that. Maps and boxes are not contrasted."""
     setup = examination.setup
-    local = [op for op in live_batch_norms(examination.trace) if not pools_devices(op, examination)]
+    local = [op for op in batch_statistics(examination.trace) if not pools_devices(op, examination)]
     known = examination.negatives or setup.contrastive.value or setup.loss.value not in (None, "hand-written")
     embeds = any(len(op.shape) == 2 and op.samples for op in examination.trace.outputs)
     return bool(local) and embeds and setup.several_devices and not known
@@ -72,11 +72,9 @@ def _shared_batch(examination: Examination, negatives: Negatives, norms: list[Op
         return None
     if queue not in examination.trace.ops:  # the script computes the loss
         passes = examination.subject.training.passes
-        return (
-            "batch"
-            if passes == 2 or (passes == 1 and len({op.grad_enabled for op in norms}) == 2 and not negatives.shuffled)
-            else None
-        )
+        # On one device a shuffle helps only if the keys are then normalized in parts.
+        keys = [op for op in norms if not op.grad_enabled and op.source.shape[0] == examination.example.batch]
+        return "batch" if passes == 2 or (passes == 1 and keys and len(keys) < len(norms)) else None
 
     def from_keys(op: Op) -> bool:
         return not descends(queue, op)

@@ -5,13 +5,13 @@ from normaudit.probe.examination import Examination
 from normaudit.remedies import DropLastBatch, ReplaceNorm
 from normaudit.rules.batch_statistics import pools_devices, positions, samples_seen
 from normaudit.rules.rule import Hit, Rule, lines_of
-from normaudit.trace.norms import live_batch_norms
+from normaudit.trace.norms import batch_statistics
 
 _CRASH = "and torch raises 'Expected more than 1 value per channel'"
 
 
 def _has_one_value_per_sample(examination: Examination) -> bool:
-    return any(positions(op) == 1 for op in live_batch_norms(examination.trace))
+    return any(positions(op) == 1 for op in batch_statistics(examination.trace))
 
 
 def check(examination: Examination) -> Iterator[Hit]:
@@ -19,7 +19,8 @@ def check(examination: Examination) -> Iterator[Hit]:
     batch, size = setup.batch_size.value, setup.dataset_size.value
     training = examination.subject.training
     reaches_model = training.single_remainder or not training.observed
-    for op in live_batch_norms(examination.trace):
+    for op in batch_statistics(examination.trace):
+        crash = _CRASH if op.name == "batch_norm" else "and its output ignores its input"
         samples = samples_seen(op, examination)
         if (
             samples is None
@@ -30,7 +31,7 @@ def check(examination: Examination) -> Iterator[Hit]:
             continue
         place, related = examination.place(op), lines_of(setup.batch_size, setup.drop_last)
         if samples == 1:
-            cause = f"at batch size {batch} this BatchNorm sees one value per channel, {_CRASH}"
+            cause = f"at batch size {batch} this BatchNorm sees one value per channel, {crash}"
             yield Hit(
                 "error",
                 place,
@@ -44,7 +45,7 @@ def check(examination: Examination) -> Iterator[Hit]:
         elif acting := training.single_at:
             cause = (
                 "the script calls the model on one sample in train mode, so this "
-                f"BatchNorm sees one value per channel {_CRASH}"
+                f"BatchNorm sees one value per channel {crash}"
             )
             yield Hit(
                 "error",
@@ -60,12 +61,12 @@ def check(examination: Examination) -> Iterator[Hit]:
             if size:
                 cause = (
                     f"{size} samples in batches of {batch} leave a last batch of 1, so this "
-                    f"BatchNorm sees one value per channel {_CRASH}"
+                    f"BatchNorm sees one value per channel {crash}"
                 )
             else:
                 cause = (
                     "this BatchNorm has one value per sample and the loader keeps its last batch; for 1 data set "
-                    f"size in {batch} that holds one sample, {_CRASH}"
+                    f"size in {batch} that holds one sample, {crash}"
                 )
             severity: Severity = (
                 "error" if size else "warning" if batch <= examination.thresholds.small_batch else "note"

@@ -4,7 +4,7 @@ from normaudit.probe.examination import Examination
 from normaudit.remedies import DropoutAfterNorm
 from normaudit.rules.rule import Hit, Rule, short
 from normaudit.trace.graph import Op
-from normaudit.trace.norms import live_batch_norms
+from normaudit.trace.norms import batch_statistics, running_mean_of
 from normaudit.trace.queries import is_weightless, upstream
 from normaudit.trace.table import Kind
 
@@ -14,7 +14,7 @@ _SHIFT = 1.25
 def check(examination: Examination) -> Iterator[Hit]:
     if not any(examination.trace.of(Kind.DROPOUT)):
         return
-    norms = [op for op in live_batch_norms(examination.trace) if op.arg("running_mean") is not None]
+    norms = [op for op in batch_statistics(examination.trace) if running_mean_of(op) is not None]
     dropouts = {op: found for op in norms if (found := _dropout_before(op))}
     for op, shift in examination.dropout_shift(list(dropouts)).items() if dropouts else ():
         dropout, direct = dropouts[op]

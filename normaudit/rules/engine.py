@@ -102,7 +102,7 @@ def _stands(rule: Rule, hit: Hit, examination: Examination) -> bool:
 def _without_script(examination: Examination, gaps: list[Gap]) -> Iterator[str]:
     if not examination.subject.training.observed and all(gap.evidence is not Evidence.STEP for gap in gaps):
         for rule in ALL:
-            given = examination.setup.batch_size.value and Evidence.LOSS not in rule.needs
+            given = examination.setup.batch_size.value and Evidence.BATCH in rule.needs
             if rule.needs_script and not given:
                 yield rule.name
 
@@ -148,11 +148,16 @@ def combined(reports: list[ModelReport]) -> ModelReport:
     return report if first.status == "failed" else report.with_gaps(gap for one in reports for gap in one.gaps)
 
 
+def _earliest(pair: tuple[Rule, Hit]) -> tuple[bool, int, int]:
+    rule, hit = pair
+    return hit.is_symptom, hit.onset.index if hit.onset else -1, rule.precedence
+
+
 def _root_causes(hits: Hits) -> Hits:
     kept: Hits = []
     causes: Hits = []
     explained = {(other, op) for rule, hit in hits for other in rule.explains for op in hit.ops}
-    for rule, hit in sorted(hits, key=lambda pair: (pair[1].onset.index if pair[1].onset else -1, pair[0].precedence)):
+    for rule, hit in sorted(hits, key=_earliest):
         if any((rule.name, op) in explained for op in hit.ops):
             continue
         same_line = any(rule is other and hit.location == earlier.location for other, earlier in causes)

@@ -23,7 +23,9 @@ def check(examination: Examination) -> Iterator[Hit]:
             ):
                 suspects.setdefault(weight.path, (layer, weight))
     last = examination.trace.layers[-1:]
-    if all(layer in last and examination.is_returned(layer) for layer, _ in suspects.values()):
+    if all(
+        layer in last and examination.is_returned(layer) and weights_of(layer) == [w] for layer, w in suspects.values()
+    ):
         return  # each output has its own target, so a constant last layer learns at once
     stuck = examination.stuck_weights({name: _unit_dim(*pair) for name, pair in suspects.items()})
     blamed = [suspects[name] for name in stuck]

@@ -13,7 +13,9 @@ _LARGEST_OFFSET = 5
 
 
 def check(examination: Examination) -> Iterator[Hit]:
-    if examination.subject.options.data is None:
+    subject = examination.subject
+    is_given = subject.options.data is not None
+    if not is_given and (subject.usage.training is None or examination.example.guessed):
         return
     inputs = [op for op in examination.trace.of(Kind.INPUT) if op.dtype.is_floating_point]
     for layer in dict.fromkeys(
@@ -22,10 +24,12 @@ def check(examination: Examination) -> Iterator[Hit]:
         stats = examination.stats(layer.source)
         if not stats or any(op.weight or rescales(op) for op in upstream(layer, is_weightless)):
             continue
+        if not is_given and examination.is_pretrained(layer):
+            continue  # its weights suit whatever scale they were trained on
         std = math.sqrt(stats.variance)
         if (
             math.sqrt(stats.mean_square) > _LARGEST_RMS
-            or std < _SMALLEST_STD
+            or (is_given and std < _SMALLEST_STD)
             or abs(stats.mean) > _LARGEST_OFFSET * std
         ):
             renormalized = all(map(rescales, consumers(layer)))
@@ -37,6 +41,7 @@ def check(examination: Examination) -> Iterator[Hit]:
                 "where its init expects about 0 and 1",
                 "standardize it with the training set's statistics",
                 {"mean": stats.mean, "std": std},
+                [subject.usage.training.loader if subject.usage.training else None],
                 onset=layer,
             )
 

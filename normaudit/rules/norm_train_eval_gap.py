@@ -4,10 +4,10 @@ from torch import nn
 
 from normaudit.findings import Evidence
 from normaudit.probe.examination import Examination
-from normaudit.remedies import PassArgument, ReplaceNorm
+from normaudit.remedies import PassArgument, Repair, ReplaceNorm
 from normaudit.rules.rule import Hit, Rule, has_batch_norm, lines_of, short
 from normaudit.trace.graph import Op
-from normaudit.trace.norms import live_batch_norms
+from normaudit.trace.norms import batch_statistics, live_batch_norms
 from normaudit.trace.queries import feeding_layers, weights_of
 
 _OTHER_CONVENTION = 0.8
@@ -15,7 +15,7 @@ _OTHER_CONVENTION = 0.8
 
 def check(examination: Examination) -> Iterator[Hit]:
     norms = live_batch_norms(examination.trace)
-    yield from _batch_statistics_in_eval(examination, norms)
+    yield from _batch_statistics_in_eval(examination, batch_statistics(examination.trace))
     trainable = [p for p in examination.model.parameters() if p.requires_grad]
     for op in norms:
         momentum = (
@@ -82,19 +82,13 @@ def _batch_statistics_in_eval(examination: Examination, norms: list[Op]) -> Iter
         not overrides_train and all(type(op.module) in plain and op.arg("running_mean") is not None for op in norms)
     ):
         return
-    live = {(op.path, op.location) for op in live_batch_norms(examination.require_eval_mode())}
+    live = {(op.path, op.location) for op in batch_statistics(examination.require_eval_mode())}
     for op in (op for op in norms if (op.path, op.location) in live):
         change = examination.eval_dependence
         measured = (
             f": changing one sample moves the others' outputs by {short(change)} of their spread" if change else ""
         )
-        tracked = op.arg("running_mean") is not None
-        advice = (
-            "pass training=self.training"
-            if tracked
-            else "keep running statistics (track_running_stats=True), or use GroupNorm"
-        )
-        repair = PassArgument("training", "self.training") if tracked else PassArgument("track_running_stats", True)
+        advice, repair = _way_to_stored_statistics(op)
         cause = (
             "BatchNorm uses batch statistics in eval mode too, so a prediction "
             f"depends on the rest of its batch{measured}"
@@ -109,6 +103,23 @@ def _batch_statistics_in_eval(examination: Examination, norms: list[Op]) -> Iter
             [op.location],
             repair,
         )
+
+
+def _way_to_stored_statistics(op: Op) -> tuple[str, Repair | None]:
+    layer, plain = op.stray or op.module, nn.modules.batchnorm._BatchNorm
+    is_layer = isinstance(layer, plain)
+    if op.name != "batch_norm" or (op.arg("running_mean") is None and not is_layer):
+        return (
+            "keep running statistics for eval mode, or use GroupNorm",
+            ReplaceNorm() if op.name != "batch_norm" else None,
+        )
+    if op.arg("running_mean") is None:
+        return "keep running statistics (track_running_stats=True), or use GroupNorm", PassArgument(
+            "track_running_stats", True
+        )
+    if isinstance(layer, plain) and type(layer).forward is plain.forward:
+        return "let eval() reach this layer", None
+    return "pass training=self.training", PassArgument("training", "self.training")
 
 
 def _is_frozen(op: Op) -> bool:

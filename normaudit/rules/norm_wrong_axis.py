@@ -4,7 +4,7 @@ from normaudit.findings import Evidence
 from normaudit.probe.examination import Examination
 from normaudit.remedies import PassArgument
 from normaudit.rules.rule import Hit, Rule
-from normaudit.trace.axes import product_labels
+from normaudit.trace.axes import product_labels, reduced_dims
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import pooled_dims, title
 from normaudit.trace.queries import consumers, downstream, is_affine, keeps_values, producers
@@ -97,6 +97,8 @@ def _fitting_axes(op: Op, examination: Examination, likeliest: int) -> list[int]
         if user.spec.kind is Kind.PRODUCT and (product := product_labels(user)) and op in product[0]:
             operands, labels, result = product
             free = [d for d in free if labels[operands.index(op)][d] not in result] or free
+        for total in (other for other in user.users if user.name == "mul" and other.name == "sum"):
+            free = [d for d in reduced_dims(total) if d in free and len(user.shape) == rank] or free
     return sorted((-1 if d == rank - 1 else d for d in free), key=lambda d: d % rank != likeliest % rank) or [likeliest]
 
 

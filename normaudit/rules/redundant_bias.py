@@ -6,10 +6,10 @@ from normaudit.remedies import PassArgument
 from normaudit.rules.rule import Hit, Rule
 from normaudit.trace.frames import is_users
 from normaudit.trace.graph import Op
-from normaudit.trace.norms import pooled_dims, title, uses_own_statistics
+from normaudit.trace.norms import batch_statistics, pooled_dims, running_mean_of, title, uses_own_statistics
 from normaudit.trace.origins import origin_of
-from normaudit.trace.queries import consumers
-from normaudit.trace.table import Kind
+from normaudit.trace.queries import consumers, descends
+from normaudit.trace.table import Kind, Trait
 
 
 def check(examination: Examination) -> Iterator[Hit]:
@@ -43,6 +43,12 @@ def _cancelling_norm(layer: Op, examination: Examination) -> Op | None:
         subtracts_mean = op.name in ("batch_norm", "instance_norm", "group_norm") and uses_own_statistics(op)
         return subtracts_mean and op.source.channel_dim == 1 and 1 not in pooled_dims(op)
 
+    means = [
+        op for op in users if op.kind is Kind.REDUCE and op.name == "mean" and op in batch_statistics(examination.trace)
+    ]
+    by_hand = means and all(op.has(Trait.STATISTIC) or (op.name == "sub" and descends(op, means[0])) for op in users)
+    if by_hand and not examination.is_returned(layer) and running_mean_of(means[0]) is not None:
+        return means[0]
     return users[0] if users and all(map(cancels, users)) and not examination.is_returned(layer) else None
 
 

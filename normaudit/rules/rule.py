@@ -11,6 +11,7 @@ from normaudit.probe.examination import Examination
 from normaudit.remedies import Repair
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import batch_statistics
+from normaudit.trace.objective import Use
 from normaudit.trace.queries import computed_by
 from normaudit.trace.table import Kind, Trait
 
@@ -34,6 +35,7 @@ class Hit:
     repair: Repair | None = None
     onset: Op | None = None
     modules: Sequence[str] | None = None
+    is_symptom: bool = False  # any other fault on the way to its onset explains it
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,14 @@ def returns_unread(*traits: Trait) -> Decides:
         # Beside raw scores, a sigmoid bounds something else, such as a box.
         has_scores = any(computed_by(op).kind in (Kind.LINEAR, Kind.CONV) for op in examination.trace.outputs)
         returned = (op for op in ends if examination.is_returned(op) and not (has_scores and op.name == "sigmoid"))
-        return any(all(use.spec.kind is not Kind.LOSS for use in examination.uses(op)) for op in returned)
+        return any(not any(map(_is_read, examination.uses(op))) for op in returned)
 
     return decides
+
+
+def _is_read(use: Use) -> bool:
+    """By a loss, or by a function that gives the logits back."""
+    return use.spec.kind is Kind.LOSS or use.spec.name in ("log", "logit", "clamp")
 
 
 def lines_of(*facts: Fact) -> list[Location]:

@@ -7,11 +7,22 @@ from normaudit.findings import Evidence, Severity
 from normaudit.probe.examination import Examination
 from normaudit.probe.weights import set_at
 from normaudit.remedies import Redraw, Repair, ScaleBranches
+from normaudit.rules.blame import with_true_cause
 from normaudit.rules.init_advice import smaller_branches, suited_init, used_init
 from normaudit.rules.rule import Hit, Rule, always, plural, short
 from normaudit.trace.activations import is_gate, is_swish
 from normaudit.trace.graph import Op
-from normaudit.trace.queries import bias_of, descends, downstream, fan_in, feeding_layers, producers, weights_of
+from normaudit.trace.origins import registered_at
+from normaudit.trace.queries import (
+    bias_of,
+    computed_by,
+    descends,
+    downstream,
+    fan_in,
+    feeding_layers,
+    producers,
+    weights_of,
+)
 from normaudit.trace.table import Kind, Trait
 
 _WIDE_INPUT = 2.0  # standard deviation of a pre-activation that saturates without the help of a bias
@@ -37,9 +48,17 @@ def check(examination: Examination) -> Iterator[Hit]:
         share = sum(examination.measured[op].saturated for op in ops) / len(ops)
         if share >= examination.thresholds.saturated and not _is_intended(ops[0], examination):
             hit = _hit(examination, ops[-1] if not feeding_layers(ops[0]) else ops[0], ops[0], share)
-            yield _behind_stream(examination, hit, 2 * _WIDE_INPUT)
+            hit = _behind_stream(examination, hit, 2 * _WIDE_INPUT)
+            yield _blamed(examination, hit, ops[0], share) if isinstance(hit.repair, Redraw) else hit
     yield from _recurrent_gates(examination)
     yield from _logits(examination)
+
+
+def _blamed(examination: Examination, hit: Hit, op: Op, share: float) -> Hit:
+    def is_cured(again: Examination, same: Op) -> bool:
+        return again.measured[same].saturated < max(examination.thresholds.saturated, share / 2)
+
+    return with_true_cause(examination, hit, op, f"{share:.0%} of the {op.name} after it starts saturated", is_cured)
 
 
 def _is_intended(op: Op, examination: Examination) -> bool:
@@ -87,14 +106,15 @@ def _hit(examination: Examination, op: Op, onset: Op, share: float) -> Hit:
         other.kind is Kind.PRODUCT for other in producers(op, lambda o: o.weight is None and o.kind is not Kind.PRODUCT)
     ):
         advice = "divide the scores by the square root of the head size, or start the projections smaller"
+        scores = computed_by(op.source, lambda other: other.kind is not Kind.PRODUCT and len(other.sources) == 1)
         return Hit(
             "warning",
-            examination.place(op),
+            scores.location or examination.place(op),
             [op],
-            f"{what}, where the gradient is almost zero",
+            f"attention scores of size {short(spread)} saturate the softmax: {what}, where the gradient is almost zero",
             advice,
             evidence,
-            [set_at(layer) for layer in layers],
+            [examination.place(op), *(set_at(layer) for layer in layers)],
             onset=onset,
         )
     layer = max(layers, key=lambda one: stats.mean_square if (stats := examination.stats(one)) else 0, default=None)
@@ -210,11 +230,16 @@ def _logits(examination: Examination) -> Iterator[Hit]:
             ),
             None,
         )
-        if loss and stats and layer not in examination.unjudged and stats.signal > _WIDE_LOGITS**2:
+        # An output layer that is tied to the embedding scores its tokens, whether or not a loss is in sight.
+        tables = {weight for op in examination.trace.of(Kind.EMBEDDING) for weight in weights_of(op)}
+        is_tied = (
+            layer.kind is Kind.LINEAR and not tables.isdisjoint(weights_of(layer)) and examination.is_returned(layer)
+        )
+        if (loss or is_tied) and stats and layer not in examination.unjudged and stats.signal > _WIDE_LOGITS**2:
             spread = math.sqrt(stats.signal)
             cause = (
                 f"{used_init(layer, examination)} gives logits of size {short(spread)}, so the "
-                f"{loss.spec.name} loss starts saturated, sure of wrong answers"
+                f"{loss.spec.name + ' ' if loss else ''}loss starts saturated, sure of wrong answers"
             )
             advice = f"use normal_(weight, std={round(fan_in(layer))}**-0.5)"
             hit = Hit(
@@ -224,7 +249,7 @@ def _logits(examination: Examination) -> Iterator[Hit]:
                 cause,
                 advice,
                 {"input_rms": spread},
-                [loss.location],
+                [loss.location if loss else None, examination.place(layer), registered_at(layer.module, "weight")],
                 Redraw(),
                 onset=examination.trace.ops[-1],
             )

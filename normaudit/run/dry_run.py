@@ -28,12 +28,14 @@ from normaudit.dryrun.runtime import Finished, Runtime
 from normaudit.dryrun.script import Script
 from normaudit.dryrun.snapshots import Snapshots
 from normaudit.dryrun.tensors import TensorMode
+from normaudit.dryrun.writes import Writes
 from normaudit.inputs.entries import has_forward
 from normaudit.observe import origins
 from normaudit.observe.events import ModelCall
 from normaudit.observe.observer import Answer, Observer
 from normaudit.project.candidates import Candidate
 from normaudit.project.constants import constants_near
+from normaudit.project.examples import example_arguments
 from normaudit.project.index import Project
 from normaudit.project.job import Job
 from normaudit.run.messages import Busy, Called, Message
@@ -52,11 +54,13 @@ class DryRun:
         self.flags = Flags(job.options.script_args, job.steering)
         arguments = Arguments(
             lambda: constants_near(project, job.script or project.root, job.steering.configs[:1]),
+            functools.partial(example_arguments, project),
             self.runtime.decisions,
         )
         self.construction = Construction(job, self.runtime, arguments, lambda candidate: send(Busy(candidate)))
         self.snapshots = Snapshots(self._built)
-        self.tensors = TensorMode(self.snapshots)
+        self.writes = Writes(lambda: self.observer.backwards > 0 and not self.runtime.in_model)
+        self.tensors = TensorMode(self.snapshots, self.writes)
         self.script = Script(job, project, self.runtime)
         self._answers = Answers(self.runtime, self.snapshots, self.running, self._is_wanted, self.tensors.made_up_sizes)
         self.checkpoints = Checkpoints(self.runtime, self.snapshots, job.outdated)
@@ -83,6 +87,7 @@ class DryRun:
         with Patches() as patches, suppress(Finished):
             training.install_for_script(patches, runtime)
             Loaders(runtime).install(patches)
+            self.writes.install(patches)
             self.install_construction(patches)
             if self.job.transcribe:
                 patches.after(nn.Module, "__init__", self.modules.append)
@@ -101,6 +106,8 @@ class DryRun:
 
     def _answer(self, event: ModelCall, call: Call, run: Callable[[], Any]) -> Answer:
         self._called.add(event.module)
+        self.writes.describe(event)
+        event.in_training_loop = self.runtime.skips.in_training_loop > 0
         with self.tensors.not_building():
             answer = self._answers(event, call, run)
         if self.observer.calls == self.job.stop_at_call:

@@ -21,6 +21,7 @@ from normaudit.dryrun.snapshots import Snapshot
 from normaudit.findings import AuditError, Evidence, Fact, Gap
 from normaudit.infer import gaps, setup
 from normaudit.infer.phases import Phase, Run
+from normaudit.infer.usage import usage_of
 from normaudit.inputs.entries import has_forward, is_model
 from normaudit.observe.events import ModelBuilt, ModelCall, OptimizerMade, Skipped
 from normaudit.probe.subject import Phases, Subject
@@ -213,6 +214,9 @@ class Subjects:
             tensors=dry_run.tensors,
             optimized={path: owned[id(p)] for owned in optimizers for path, p in named if id(p) in owned},
             definition=definition,
+            usage=usage_of(run, model, phase),
+            idle_inits=dry_run.runtime.init_tests.idle_for(model),
+            optimized_ids=frozenset().union(*optimizers),
             files=tuple(dict.fromkeys(dry_run.runtime.executed)),
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -53,6 +54,24 @@ def activation_after(layer: Op) -> Op | None:
 
     found = [op for op in consumers(layer, passes) if op.kind is Kind.ACTIVATION or is_maxout(op)]
     return min(found, key=lambda op: op.index, default=None)
+
+
+class Sine(NamedTuple):
+    op: Op
+    frequency: float
+
+
+def sine_after(layer: Op) -> Sine | None:
+    """The `sin(frequency * layer(x))` of a sine network."""
+    op, frequency = layer, 1.0
+    while len(op.users) == 1 and layer.weight and layer.weight.kind is Kind.PARAMETER:
+        op = op.users[0]
+        if op.name == "sin":
+            return Sine(op, frequency)
+        if op.name != "mul" or len(op.inputs) != 1:
+            break
+        frequency *= next((abs(value) for value in op.args if type(value) in (int, float)), 1)
+    return None
 
 
 def title_of(op: Op) -> str:

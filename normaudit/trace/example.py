@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from normaudit.options import InputSpec
+from normaudit.trace.noise import natural_noise
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -175,10 +176,13 @@ def _varied(tensor: Tensor, dim: int | None, repeats: Tensor) -> Tensor:
         fresh = torch.where(flat == 0, flat, shuffled)  # zero is usually padding
     elif low == high or not (abs(low) < float("inf") and abs(high) < float("inf")):
         looks_like_mask = rows.ndim == 2 and (high == 1 or low != high)
-        return tensor if looks_like_mask else torch.randn_like(tensor)
+        return tensor if looks_like_mask else natural_noise(tensor.shape).to(tensor)
     elif bool(((flat == 0) | (flat == 1)).all()):
         return tensor
+    elif rows.ndim > 3:
+        fresh = (natural_noise(rows.shape).to(rows) * rows.std() + rows.mean()).clamp(low, high).view(flat.shape)
     else:
         fresh = flat.flatten()[torch.randint(flat.numel(), flat.shape)]
+        fresh = torch.where(flat == 0, flat, fresh) if rows.ndim == 3 else fresh  # padding again
     mixed = torch.where(repeats.to(flat.device)[:, None], fresh, flat)
     return mixed.view(rows.shape).movedim(0, dim).contiguous()

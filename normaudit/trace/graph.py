@@ -40,6 +40,7 @@ class Op:
     item: int = 0  # which of the call's results this is
     path: str = ""  # of the innermost running module; of the tensor itself for a parameter or buffer
     module: nn.Module | None = None
+    stray: nn.Module | None = None  # the layer that ran it, if that is not among the model's modules
     site: Site | None = None
     from_input: bool = False
     grad_enabled: bool = True
@@ -105,6 +106,7 @@ class Trace:
     outputs: list[Op] = field(default_factory=list)
     result: Any = None
     error: Exception | None = None
+    kept: set[Op] = field(default_factory=set)  # those whose tensors outlive the run
     failed_op: Op | None = None  # the call that raised, with its arguments and no shape
 
     def of(self, *kinds: Kind) -> Iterator[Op]:

@@ -41,11 +41,24 @@ def live_batch_norms(trace: Trace) -> list[Op]:
     return [op for op in trace.of(Kind.NORM) if op.name == "batch_norm" and uses_own_statistics(op)]
 
 
-def batch_statistics(trace: Trace) -> list[Op]:
+def batch_statistics(trace: Trace, every_call: bool = False) -> list[Op]:
     """The live BatchNorms, and the means that hand-written ones take over the batch."""
-    by_hand = {(op.path, op.location): op for op in reversed(trace.ops) if _normalizes_over_batch(op)}
-    by_module = {op.path or op.location: op for op in by_hand.values()}
-    return sorted([*live_batch_norms(trace), *by_module.values()], key=lambda op: op.index)
+    found = [op for op in trace.of(Kind.REDUCE) if _normalizes_over_batch(op)]
+    firsts = {op.path or op.location: op for op in reversed(found)}
+    again = [
+        op
+        for op in found
+        if every_call and (op.site, op.name) == ((first := firsts[op.path or op.location]).site, first.name)
+    ]
+    return sorted({*live_batch_norms(trace), *firsts.values(), *again}, key=lambda op: op.index)
+
+
+def running_mean_of(op: Op) -> Tensor | None:
+    """For a hand-written norm, the first of its module's buffers that has a value for each channel."""
+    if op.name == "batch_norm":
+        return running.value if (running := op.arg("running_mean")) is not None else None
+    buffers = op.module.buffers(recurse=False) if op.path and op.module is not None else ()
+    return next((buffer for buffer in buffers if buffer.numel() == op.numel and buffer.is_floating_point()), None)
 
 
 def _normalizes_over_batch(op: Op) -> bool:

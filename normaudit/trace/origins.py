@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import dis
 import inspect
 import itertools
+import linecache
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +19,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from normaudit.findings import Gap, Location
+from normaudit.project.outline import last_name
 from normaudit.trace.frames import is_plumbing, is_users, walk
 
 ORIGIN_ATTRIBUTE = "_normaudit_origin"
@@ -53,6 +56,27 @@ def site_of(frame: FrameType) -> Site:
     return _site(code, code.co_filename, frame.f_lasti, frame.f_lineno or code.co_firstlineno)
 
 
+def call_at(site: Site | None, *names: str) -> tuple[ast.Call, ast.Module] | None:
+    """The call at a site of the user's, if its function has one of these names, and its file's tree."""
+    if site is None or not is_users(site.location.file):
+        return None
+    tree, line = _parsed("".join(linecache.getlines(site.location.file))), site.location.line
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and last_name(node).rstrip("_") in names:
+            end = node.end_lineno, node.end_col_offset
+            if end == site.end or (site.end is None and node.lineno <= line <= (end[0] or line)):
+                return node, tree
+    return None
+
+
+@lru_cache(maxsize=16)
+def _parsed(source: str) -> ast.Module:
+    try:
+        return ast.parse(source)
+    except SyntaxError:  # a cell's lines, with IPython's commands
+        return ast.Module([], [])
+
+
 def user_sites(start: FrameType | None) -> tuple[Site, ...]:
     return tuple(site_of(frame) for frame in walk(start) if is_users(frame.f_code.co_filename))
 
@@ -66,6 +90,7 @@ class Origin:
     library: Location | None = None
     converted_at: Location | None = None
     parameters: dict[str, Site] = field(default_factory=dict)  # where the user's code assigned each one
+    lost_inits: list[Site] = field(default_factory=list)  # those that wrote to a weight which it computes anew
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Origin:
         return self
@@ -84,6 +109,14 @@ class Init:
     in_constructor: bool = False  # of pretrained values: loaded before the model was finished
     partial: bool = False  # of withheld values: the load takes only the keys that match, whichever those are
     gap: Gap | None = None  # why the values may not be those that training starts with
+    value: float | None = None  # that a constant init wrote
+    in_place: bool = False  # written over a tensor, unlike a factory's values
+    loaded_by: Site | None = None  # the `load_state_dict` that wrote it, whatever the source
+    callers: tuple[Site, ...] = field(default=(), compare=False)  # of `site`, for an init that undid a load
+    replaced: Init | None = field(default=None, compare=False)  # the user's init or load that this one undid
+    derived_in: Origin | None = field(
+        default=None, compare=False
+    )  # it is no parameter's: the layer computes it anew in each pass
 
 
 # Keyed by storage, which `.data`, views and Parameter wrappers all share.
@@ -135,7 +168,7 @@ def built_at(module: nn.Module | None) -> Location | None:
     return origin.sites[0].location if origin.sites else origin.library
 
 
-def registered_at(module: nn.Module, name: str) -> Location | None:
+def registered_at(module: nn.Module | None, name: str) -> Location | None:
     origin = origin_of(module)
     return origin.parameters[name].location if origin and name in origin.parameters else None
 

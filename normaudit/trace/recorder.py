@@ -77,6 +77,11 @@ class Recorder(TorchFunctionMode):
         self._ops[id(tensor)] = (weakref.ref(tensor), op)
         return op
 
+    def live_ops(self) -> set[Op]:
+        return {
+            op for tensor, op in self._ops.values() if op.kind in (Kind.NORM, Kind.ACTIVATION) and tensor() is not None
+        }
+
     def restore_parameters(self) -> None:
         with torch.no_grad():
             for backup in reversed(self._backups.values()):
@@ -129,7 +134,7 @@ class Recorder(TorchFunctionMode):
         call.spec = refine(spec, call.arg)
         call.inputs = [] if spec.kind is Kind.FACTORY else list(tensors)[: 1 if call.has(Trait.FIRST_ONLY) else None]
         call.from_input = any(op.from_input for op in call.inputs)
-        call.module, call.site = self._place()
+        call.module, call.stray, call.site = self._place()
         call.path = self._paths.get(id(call.module), "")
         if call.from_input and spec.kind in _WEIGHTED:
             call.weight = _weight_of(call)
@@ -149,6 +154,7 @@ class Recorder(TorchFunctionMode):
                 item=item,
                 path=call.path,
                 module=call.module,
+                stray=call.stray,
                 site=call.site,
                 from_input=call.from_input,
                 grad_enabled=torch.is_grad_enabled(),
@@ -172,14 +178,16 @@ class Recorder(TorchFunctionMode):
     def _record_failure(self, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.trace.failed_op = self._describe(spec, args, kwargs)[0]
 
-    def _place(self) -> tuple[nn.Module | None, Site | None]:
+    def _place(self) -> tuple[nn.Module | None, nn.Module | None, Site | None]:
         """Reads the stack, which sees direct `.forward()` calls and helper methods that hooks would miss."""
-        module = fallback = None
+        module = stray = fallback = None
         frame: types.FrameType | None = sys._getframe(4)
         location = None
         while frame is not None and frame is not self._root and (module is None or location is None):
             if module is None and id(owner := frames.receiver(frame)) in self._paths:
                 module = owner
+            elif module is None and stray is None and isinstance(owner, nn.Module):
+                stray = owner
             file = frame.f_code.co_filename
             if location is None and not frames.is_plumbing(file):
                 if frames.is_users(file):
@@ -187,7 +195,7 @@ class Recorder(TorchFunctionMode):
                 elif fallback is None:
                     fallback = site_of(frame)
             frame = frame.f_back
-        return module if isinstance(module, nn.Module) else self._model, location or fallback
+        return module if isinstance(module, nn.Module) else self._model, stray, location or fallback
 
     def _back_up(self, target: Any) -> None:
         for tensor in target if isinstance(target, tuple | list) else [target]:
@@ -299,6 +307,7 @@ def record(
                 trace.result = example.run(model)
             trace.failed_op = None
             trace.outputs = [recorder.op_of(tensor) for tensor in outputs_in(trace.result)]
+            trace.kept = recorder.live_ops()
             if after:
                 after(trace)
         except Exception as error:  # noqa: BLE001  (the user's code can raise anything)

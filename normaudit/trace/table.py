@@ -155,7 +155,7 @@ _define("mul div", Kind.SCALE, "input other", Trait.ELEMENTWISE)
 _define("exp", Kind.OTHER, "input", Trait.CONTRASTS, Trait.ELEMENTWISE)
 _define("clamp", Kind.OTHER, "input min max", Trait.ELEMENTWISE)
 _define(
-    "log sqrt rsqrt pow square neg abs reciprocal masked_fill where fill_diagonal maximum addcmul lerp",
+    "sin log sqrt rsqrt pow square neg abs reciprocal masked_fill where fill_diagonal maximum addcmul lerp",
     Kind.OTHER,
     "input",
     Trait.ELEMENTWISE,
@@ -225,11 +225,7 @@ def refine(spec: Spec, argument: Callable[[str], Any]) -> Spec:
         and low == 0
     ):
         return TABLE["relu"]
-    if (
-        spec.kind is Kind.RECURRENT
-        and isinstance(argument("params"), tuple)
-        and isinstance(argument("has_biases"), tuple)
-    ):
+    if spec.kind is Kind.RECURRENT and isinstance(argument("has_biases"), tuple):
         return replace(spec, signature=("input", "batch_sizes", *spec.signature[1:-1]))
     if spec.name == "leaky_relu" and argument("negative_slope") == 0:
         return TABLE["relu"]

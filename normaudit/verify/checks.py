@@ -14,6 +14,7 @@ from normaudit.rewrite.changes import (
     Calibrate,
     Change,
     Convert,
+    MakeModuleList,
     MoveDropout,
     NormalizeRecurrent,
     Reinitialize,
@@ -85,7 +86,9 @@ def _by_old_paths(snapshot: Snapshot, old: Mapping[str, str]) -> Snapshot:
 
 def _rebuilt(changes: list[Change]) -> list[str]:
     """The layers whose insides are new."""
-    return [c.path for c in changes if isinstance(c, NormalizeRecurrent) or (isinstance(c, SwapNorm) and c.by_hand)]
+    return [
+        c.path for c in changes if isinstance(c, NormalizeRecurrent | MakeModuleList) or getattr(c, "by_hand", False)
+    ]
 
 
 def did_not_run(reason: str) -> tuple[Check, ...]:

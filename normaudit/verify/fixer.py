@@ -18,12 +18,14 @@ from normaudit.probe.subject import Subject
 from normaudit.results import Check, Declined, FixResult, Trial
 from normaudit.rewrite import live
 from normaudit.rewrite.changes import (
+    AssignResult,
     CannotEdit,
     Change,
     DropLast,
     Plan,
     Reinitialize,
     SetArgument,
+    SetMode,
     SwapActivation,
     UndoSquash,
 )
@@ -61,6 +63,8 @@ def examined(subject: Subject) -> Iterator[Examination]:
     with on_device(subject, choose_device(subject.options.device)), examine(subject, histograms=True) as examination:
         if examination.obstacle:
             raise examination.obstacle
+        if examination.spoiled:
+            raise AuditError(f"{examination.spoiled[0]} holds NaN or infinite values; use an earlier checkpoint")
         if gap := next((g for g in before_rules(examination) if g.evidence is Evidence.WEIGHTS), None):
             raise AuditError(gap.message, gap.location)
         yield examination
@@ -156,7 +160,11 @@ def _settle(plan: Plan, examination: Examination, request: Request, effort: str,
 
 def _is_handled(rule: str, plan: Plan) -> bool:
     """Findings that were declined, or whose repair a live copy does not show."""
-    unseen = (c for c in plan.changes if isinstance(c, DropLast | UndoSquash) or getattr(c, "call", None))
+    unseen = (
+        c
+        for c in plan.changes
+        if isinstance(c, DropLast | UndoSquash | SetMode | AssignResult) or getattr(c, "call", None)
+    )
     return rule in {declined.rule for declined in plan.declined} | {c.finding.rule for c in unseen if c.finding}
 
 
