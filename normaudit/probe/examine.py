@@ -180,7 +180,7 @@ def _spoiled_weights(model: nn.Module, is_trained: bool) -> Iterator[str]:
     modules = dict(model.named_modules())
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         init = init_of(tensor) or loaded_at(modules.get(name.rpartition(".")[0]))
-        was_loaded = is_trained or (init and init.pretrained and not init.withheld)
+        was_loaded = is_trained or (init and (init.pretrained or init.loaded_by) and not init.withheld)
         if was_loaded and tensor.is_floating_point() and not tensor.is_meta and tensor.layout is torch.strided:
             values = deferred.values_of(tensor)
             # Masks and observers' bounds are infinite on purpose, and are never learnt.

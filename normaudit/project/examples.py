@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -31,8 +32,9 @@ def _calls(code: str, name: str) -> Iterator[Arguments]:
     except (SyntaxError, ValueError):
         return
     assignments = [node for node in nodes if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)]
+    counts = Counter(last_name(node.targets[0]) for node in assignments)
+    variables = {last_name(n.targets[0]): n.value for n in assignments if counts[last_name(n.targets[0])] == 1}
     for call in (node for node in nodes if isinstance(node, ast.Call) and last_name(node) == name):
-        variables = {last_name(node.targets[0]): node.value for node in assignments if node.lineno < call.lineno}
         found: Arguments = {}
         given: Arguments = dict(enumerate(call.args))
         for key, value in (given | {keyword.arg or "": keyword.value for keyword in call.keywords}).items():

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from normaudit.probe.examination import Examination
 from normaudit.rules.rule import Hit, Rule
 from normaudit.trace.graph import Op
-from normaudit.trace.origins import built_at, loaded_at
+from normaudit.trace.origins import built_at, init_of
 from normaudit.trace.queries import upstream
 
 
@@ -12,10 +12,14 @@ def check(examination: Examination) -> Iterator[Hit]:
     for name in examination.spoiled[:1]:
         path = name.rpartition(".")[0]
         owner = dict(examination.model.named_modules()).get(path)
-        load, more = loaded_at(owner), len(examination.spoiled) - 1
+        inits = map(init_of, owner.parameters(recurse=False) if owner else ())
+        load = next(
+            (init.loaded_by or init.site for init in inits if init and (init.pretrained or init.loaded_by)), None
+        )
+        more = len(examination.spoiled) - 1
         yield Hit(
             "error",
-            load.site.location if load and load.site else built_at(owner),
+            load.location if load else built_at(owner),
             [],
             f"{name} holds NaN or infinite values" + f", and so do {more} more" * bool(more),
             "use a checkpoint from before training diverged",

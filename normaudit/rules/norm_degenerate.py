@@ -12,6 +12,7 @@ from normaudit.trace.recorder import record
 from normaudit.trace.table import Kind
 
 _ROUNDING = 1e-10  # of a variance, relative to that before it
+_FADED = 1e-6
 
 
 def check(examination: Examination) -> Iterator[Hit]:
@@ -77,7 +78,7 @@ def _is_constant(op: Op, examination: Examination) -> bool:
 def _loses_signal(op: Op, examination: Examination) -> bool:
     own, before = examination.measured.get(op), [examination.stats(computed_by(source)) for source in op.sources]
     return own is not None and any(
-        stats and stats.signal > 0 and own.signal <= _ROUNDING * stats.signal for stats in before
+        stats and stats.signal > _FADED and own.signal <= _ROUNDING * stats.signal for stats in before
     )
 
 
