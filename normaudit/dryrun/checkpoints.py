@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 import re
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.utils.model_zoo
-from torch import nn
+from torch import Tensor, nn
 
 from normaudit.dryrun.placeholders import Placeholder
 from normaudit.dryrun.runtime import Runtime
 from normaudit.dryrun.snapshots import Snapshots
 from normaudit.findings import Evidence, Gap
-from normaudit.observe.events import CheckpointSaved, WeightsLoaded
+from normaudit.observe.events import Backward, CheckpointSaved, WeightsLoaded
 from normaudit.project.resuming import resumes_training
 from normaudit.trace import frames
 from normaudit.trace.example import map_tensors, tensors_in
-from normaudit.trace.origins import Init, init_of, note_init, site_of, user_sites
+from normaudit.trace.origins import Init, Site, init_of, note_init, site_of, user_sites
 from normaudit.trace.patching import Patches, returning
 
 _MAX_LOADED_BYTES = 200_000_000
@@ -77,6 +78,12 @@ def mark_pretrained(module: nn.Module, partial: bool = False, source: str = _DOW
     for parameter in module.parameters():
         if not nn.parameter.is_lazy(parameter):
             note_init(parameter, init)
+
+
+def _note_load(parameters: Iterable[Tensor], site: Site | None) -> None:
+    """Only for what an init may undo. Values that are at hand are judged as they are."""
+    for parameter in parameters:
+        note_init(parameter, replace(init_of(parameter) or Init("copy"), loaded_by=site, replaced=None))
 
 
 def _copied(contents: Any) -> Any:
@@ -155,9 +162,8 @@ class Checkpoints:
         if self._awaited is None and not isinstance(state_dict, Withheld | Placeholder):
             missed = load(module, state_dict, strict, *args, **kwargs)
             log.append(WeightsLoaded(module, place, sum(map(len, missed))))
-            for name, parameter in module.named_parameters():
-                if name in state_dict and (init := init_of(parameter)) and not self.runtime.observer.backwards:
-                    note_init(parameter, replace(init, loaded_by=place, replaced=None))
+            if not any(isinstance(event, Backward) and any(module in c.modes for c in event.reached) for event in log):
+                _note_load((p for name, p in module.named_parameters() if name in state_dict), place)
             return missed
         log.append(WeightsLoaded(module, place))
         if not (isinstance(state_dict, Unsaved) and strict):
@@ -185,6 +191,13 @@ class Checkpoints:
 
             return torchvision.models.get_model_builder(model)(*args, **kwargs)
 
+        def from_vectors(kind: type, *args: Any, **kwargs: Any) -> nn.Module:
+            table: nn.Module = make_table(kind, *args, **kwargs)
+            _note_load(table.parameters(), next(iter(user_sites(sys._getframe(1))), None))
+            return table
+
+        make_table = vars(nn.Embedding)["from_pretrained"].__func__
+        patches.set(nn.Embedding, "from_pretrained", classmethod(functools.wraps(make_table)(from_vectors)))
         for owner, name, replacement in (
             (torch, "load", lambda *args, **kwargs: self._read(read, *args, **kwargs)),
             (torch, "save", save),

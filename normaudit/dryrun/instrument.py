@@ -265,8 +265,10 @@ def _periodic(test: ast.expr) -> ast.expr:
         case ast.BoolOp():
             test.values = list(map(_periodic, test.values))
         case ast.Compare(ast.BinOp(count, ast.Mod()), [ast.Eq()]) | ast.UnaryOp(ast.Not(), ast.BinOp(count, ast.Mod())):
-            if not any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(count)):
-                return _at(test, _call("periodic", test, count))
+            if not any(isinstance(part, ast.Call | ast.NamedExpr | ast.JoinedStr) for part in ast.walk(count)):
+                # A loop's own counter jumps to the multiples by itself. `+` makes a plain number of it.
+                is_multiple = not isinstance(test, ast.Compare) or getattr(test.comparators[0], "value", None) == 0
+                return _at(test, _call("periodic", test, count if is_multiple else ast.UnaryOp(ast.UAdd(), count)))
     return test
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from torch import nn
 
 from normaudit.infer.phases import Phase, Run
@@ -16,8 +19,10 @@ _DECISIONS = frozenset("argmax topk argsort sort round gt ge lt le softmax sigmo
 
 
 def usage_of(run: Run, model: nn.Module, phase: Phase) -> Usage:
-    evaluations = [call for call in run.calls_of(model) if _is_evaluation(run, model, call)]
-    like = [call for call in run.calls if _is_like(call.module, model)]
+    alike = {module for module in {call.module for call in run.calls} if _is_like(module, model)}
+    like = [call for call in run.calls if call.module in alike]
+    copies = [call for call in like if model not in call.modes and call.module not in run.trained and phase.calls]
+    evaluations = [call for call in (*run.calls_of(model), *copies) if _is_evaluation(run, model, call)]
     trained = next((call for call in phase.calls if call.module is model and call.inputs_seen), None)
     scaled = (call for call in evaluations if call.module is model and call.inputs_seen)
     return Usage(
@@ -64,8 +69,9 @@ def _is_evaluation(run: Run, model: nn.Module, call: ModelCall) -> bool:
         return True
     loader = call.loader or (batch.loader if batch and batch.samples == call.rows else None)
     is_held_out = loader is not None and loader not in run.training_loaders
-    if is_held_out and loader and not (call.grad_enabled and (loader.shuffled or run.lost_backward_after(call))):
-        return bool(readers or not call.outputs) and run.is_repeated(call)
+    may_train = call.grad_enabled and loader is not None and (loader.shuffled or run.lost_backward_after(call))
+    if is_held_out and not may_train and (readers or not call.outputs) and run.is_repeated(call):
+        return True
     is_over = steps == run.steps and not any(skipped.may_train for skipped in run.events(Skipped))
     return is_over and not call.grad_enabled and any(op.name in _DECISIONS or op.item for op in readers)
 
@@ -81,12 +87,20 @@ def _in_train_mode(run: Run, model: nn.Module, evaluations: list[ModelCall]) -> 
     if any(skipped.switches & own for skipped in run.events(Skipped)) or _is_generator(run, model):
         return []
     found = {
-        call.stack: _described(run, call)
+        call.stack: replace(_described(run, call), modes=_modes_as_of(model, call))
         for call in reversed(evaluations)
         if call.modes[call.module] and call.modes.get(model, True) and not _is_on_purpose(run, call)
     }
     exported = (event for event in run.events(Exported) if event.module is model and event.fixes_mode)
     return [*reversed(found.values()), *(Evaluation(e.stack, None, e.modes) for e in exported if e.modes[model])]
+
+
+def _modes_as_of(model: nn.Module, call: ModelCall) -> Mapping[nn.Module, bool]:
+    """A copy's modes, under the model's own modules."""
+    if not call.modes.keys().isdisjoint(model.modules()):
+        return call.modes
+    root = next(module for module in call.modes if type(module) is type(model))
+    return {own: call.modes.get(other, False) for own, other in zip(model.modules(), root.modules())}
 
 
 def _is_on_purpose(run: Run, call: ModelCall) -> bool:

@@ -82,7 +82,11 @@ def _is_meant_to_be_deep(chain: list[Op], between: list[Op], examination: Examin
         return False
     in_one_list = chain[0].path.rpartition(".")[0] == chain[1].path.rpartition(".")[0]
     widens = inner > max(ends)
-    return in_one_list and not is_first and (widens or is_last) and not _is_projection(chain[0])
+    if isinstance(examination.model.get_submodule(chain[0].path.rpartition(".")[0]), nn.Sequential):
+        is_a_block = not is_first or any(op.kind is Kind.DROPOUT for op in between)
+    else:
+        is_a_block = not is_first and (widens or is_last)
+    return in_one_list and is_a_block and not _is_projection(chain[0])
 
 
 def _is_projection(layer: Op) -> bool:

@@ -50,7 +50,7 @@ def _softmax_fault(op: Op, examination: Examination) -> tuple[str, list[int]] | 
     features = -1 if source.channel_dim == rank - 1 else source.channel_dim
     if len(dims) > 1 or source.pairwise:
         return None
-    if source.samples and source.samples.dim == dim and source.samples.size == op.shape[dim] > 1:
+    if source.samples and source.samples.dim == dim and source.samples.size > 1 and _is_batch(op, dim):
         # Pooling over a bag or a graph also weighs along this axis, and then sums it away.
         kept = [other for other in (op, *downstream(op, lambda o: o.samples is not None)) if other.samples]
         if any(
@@ -85,6 +85,11 @@ def _softmax_fault(op: Op, examination: Examination) -> tuple[str, list[int]] | 
                     [summed[-1] - rank],
                 )
     return None
+
+
+def _is_batch(op: Op, dim: int) -> bool:
+    """Alone, or flattened with a longer axis on the way into a softmax."""
+    return op.samples is not None and (op.samples.size == op.shape[dim] or op.kind is Kind.SOFTMAX)
 
 
 def _fitting_axes(op: Op, examination: Examination, likeliest: int) -> list[int]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from normaudit.trace.graph import Op, Trace
-from normaudit.trace.queries import computed_by, keeps_values, upstream
+from normaudit.trace.queries import computed_by, is_affine, keeps_values, upstream
 from normaudit.trace.table import Kind, Trait
 
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0, "reciprocal": -1.0, "abs": 1.0, "var": 2.0, "neg": 1.0}
@@ -36,17 +36,18 @@ def divisions(trace: Trace) -> Iterator[Division]:
         degree = _degree(small, signal) if small.numel < whole.numel else None
         if degree is not None and op.name == "div":
             degree = -degree if small is op.args[1] else None
-        if degree is not None and degree < 0:
+        if degree:
             before = upstream(small, lambda other, first=signal.index: other.index > first)  # type: ignore[misc]
             steps = sorted(
                 (o for o in (small, *before) if o.index > signal.index and o.from_input), key=lambda o: o.index
             )
-            if any(_is_spread(step) for step in steps):
+            # A product with the spread is a gate, unless an eps shows that it was meant to divide.
+            if any(map(_is_spread, steps)) and (degree < 0 or any(map(_small_constant, steps))):
                 yield Division(op, signal, tuple(steps), 1 + degree)
 
 
 def uncentred(op: Op) -> Op:
-    op = computed_by(op)
+    op = computed_by(op, lambda other: keeps_values(other) or (other.name == "mul" and is_affine(other)))
     is_centring = op.name == "sub" and len(op.sources) == 2 and computed_by(op.sources[1]).has(Trait.STATISTIC)
     return computed_by(op.source) if is_centring else op
 

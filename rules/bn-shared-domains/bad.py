@@ -11,4 +11,4 @@ class TwoStages(nn.Module):
 
     def forward(self, images):
         features = F.relu(self.norm(self.first(images)))
-        return F.relu(self.norm(self.second(features)))
+        return F.relu(self.norm(self.second(F.max_pool2d(features, 4))))

@@ -71,3 +71,12 @@ def test_a_sub_projects_command_and_a_config_made_of_includes(repo):
     repo.write("old/train.py", "print('another program')\n")
     repo.write("old/README.md", "python train.py\n")
     assert repo.scan("new/models.py").setup("Net", "batch_size") == 3
+
+
+def test_required_arguments_come_from_the_readme(repo):
+    repo.write(
+        "models.py",
+        "class Net(nn.Sequential):\n    def __init__(self, shape):\n        super().__init__(nn.Linear(*shape))\n",
+    )
+    repo.write("README.md", "```python\nsizes = (7, 2)\nnet = Net(sizes)\n```\n")
+    assert repo.scan("models.py").setup("Net", "inputs") == "7"
