@@ -127,6 +127,11 @@ class Flags:
             if is_only or is_number:
                 self._launched[action.option_strings[-1]] = " ".join(texts)
 
+    def _is_usual(self, action: argparse.Action) -> bool:
+        """Whether most of the commands that pass a flag give it the nearest one's value."""
+        passed = [values for words in self.steering.commands if (values := _values_in(words, action))]
+        return 2 * passed.count(_values_in(self.steering.documented, action)) > len(passed)
+
     def _exists(self, config: str) -> bool:
         """A script may search the project for a bare name."""
         return Path(config).exists() or any(path.name == config for path in self.steering.all_configs)
@@ -155,7 +160,7 @@ class Flags:
         is_absent = bool(_CONFIG_FILE.search(str(default))) and not self._exists(str(default))
         unset = (default in (None, "") or is_absent) and not _STARTS_ELSEWHERE.search(action.dest)
         # A script works out a number left unset from its other defaults, which such a command's would not fit.
-        is_derived = action.type in (int, float) and self._departs
+        is_derived = action.type in (int, float) and (self._departs or not self._is_usual(action))
         if not required and (is_derived or not unset):
             return None
         text = next(iter(_values_in(self.steering.documented, action)), None)

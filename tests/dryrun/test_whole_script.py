@@ -89,7 +89,11 @@ SCRIPTS = {
         set(),
         [],
     ),
-    "by_hand": (BY_HAND + NET.replace("nn.BatchNorm2d(width)", "Norm()") + FIT + "fit(Net(), 2)", SMALL, []),
+    "by_hand": (
+        BY_HAND + NET.replace("nn.BatchNorm2d(width)", "Norm()") + FIT + "fit(Net(), 2)",
+        SMALL | {"norm-train-eval-gap"},
+        [],
+    ),
     "act_norm": (ACT_NORM + NET.replace("nn.BatchNorm2d(width)", "Norm()") + FIT + "fit(Net(), 2)", set(), []),
     "named_sync": (
         "class SyncNorm(nn.BatchNorm2d):\n    pass\n"

@@ -109,7 +109,7 @@ def test_a_bias_that_its_line_shares_and_a_suppressed_finding_stay(repo):
             return [nn.Linear(8, 8), nn.BatchNorm1d(8, momentum=0.9) if normalize else nn.Tanh()]
 
         def net():
-            return nn.Sequential(*layer(True), *layer(False))
+            return nn.Sequential(*layer(True), nn.ReLU(), *layer(False))
         """,
     )
     document = fix(repo, "model.py", status=1)

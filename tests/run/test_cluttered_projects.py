@@ -172,7 +172,7 @@ def test_one_cause_on_several_lines_is_printed_once(repo):
         .replace("(x)))", "(x))))"),
     )
     text = repo.run("scan", "sub/model.py", "--verbose").stdout
-    assert text.count("[bn-small-batch]") == 1 and "2 errors" in text
+    assert text.count("[bn-small-batch]") == 1 and "1 error in" in text and "sub/model.py:11" in text
     assert f"also at: sub/model.py:{repo.line_of('sub/model.py', 'self.again =')}" in text
     assert "skipped      sub/model.py:4" in text
 

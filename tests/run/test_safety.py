@@ -195,7 +195,8 @@ def test_a_diverged_checkpoint_is_not_clean(repo, name, value):
     spoil = f"state = model.Net().state_dict(); state[{name!r}][0] = float({value!r})"
     repo.python("-c", f"import model, torch; {spoil}; torch.save(state, 'w.pt')")
     for scan in (repo.scan("model.py:Net", "--weights", "w.pt"), repo.scan("train.py")):
-        assert scan.status == 2 and f"{name} holds NaN or infinite" in scan.model("Net")["reason"]
+        assert scan.status == 1 and scan.alarms() == {"non-finite-values"}
+        assert any(f"{name} holds NaN or infinite" in finding["message"] for finding in scan.findings)
 
 
 def test_pretrained_weights_stay_known_when_they_are_moved_or_copied():
