@@ -154,6 +154,7 @@ class Finding:
     evidence: Mapping[str, Any] = field(default_factory=dict)
     remedy: Remedy | None = field(default=None, repr=False)
     model: str = ""
+    also_at: tuple[Location, ...] = ()  # those of `related` that have the fault too
 
     @property
     def message(self) -> str:

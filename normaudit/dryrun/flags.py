@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import itertools
 import re
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,6 +35,7 @@ class Flags:
     assumed: dict[str, Any] = field(default_factory=dict)
     error: AuditError | None = None
     _launched: dict[str, str] = field(default_factory=dict)  # what the launch command sets differently
+    _seen: list[argparse.Action] = field(default_factory=list)
     _followed: bool = False
     _departs: bool = False  # the launch command gives values that the defaults, which are used, do not
 
@@ -41,6 +44,10 @@ class Flags:
         note = "used" if self._followed else "not used, since it is one example; pass it after -- to scan with it"
         flags = " ".join(f"{flag} {value}".strip() for flag, value in self._launched.items())
         return Fact(flags, self.steering.documented_at, note) if flags else Fact()
+
+    def can_pick(self, name: str, alternatives: Mapping[str, str]) -> bool:
+        """Whether any flag that the script has declared could make it build this model."""
+        return any(_picking(action, name, alternatives) for action in self._seen)
 
     def install(self, patches: Patches) -> None:
         parse = argparse.ArgumentParser.parse_known_args
@@ -148,15 +155,9 @@ class Flags:
                 else relative_path(self.steering.configs[0])
             )
         choices = list(action.choices or ())
-        wanted = [choice for choice in choices if _simplified(choice) in map(_simplified, self.steering.names)]
-        if wanted and default not in wanted:
-            return wanted[0]
-        if isinstance(default, str) and self.steering.names and re.search("model|arch|net|type", action.dest):
-            name, alternatives = self.steering.names[0], self.steering.alternatives
-            if default in alternatives:
-                return alternatives[default]
-            if not default.islower() and default != name and default.lower() in (*alternatives, name.lower()):
-                return name
+        self._seen.append(copy.copy(action))
+        if self.steering.names and (value := _picking(action, self.steering.names[0], self.steering.alternatives)):
+            return value
         is_absent = bool(_CONFIG_FILE.search(str(default))) and not self._exists(str(default))
         unset = (default in (None, "") or is_absent) and not _STARTS_ELSEWHERE.search(action.dest)
         # A script works out a number left unset from its other defaults, which such a command's would not fit.
@@ -184,6 +185,18 @@ class Flags:
         return placeholder_for(
             action.dest, gap=Gap(Evidence.STEP, f"{flag} is required", place, f"pass {flag} after --")
         )
+
+
+def _picking(action: argparse.Action, name: str, alternatives: Mapping[str, str]) -> Any:
+    """The value with which a flag picks a model, if its default picks another."""
+    default = action.default
+    wanted = [choice for choice in action.choices or () if _simplified(choice) == _simplified(name)]
+    if wanted and default not in wanted:
+        return wanted[0]
+    if not (isinstance(default, str) and re.search("model|arch|net|type", action.dest)):
+        return None
+    is_sibling = not default.islower() and default != name and default.lower() in (*alternatives, name.lower())
+    return alternatives.get(default, name if is_sibling else None)
 
 
 def _split(words: tuple[str, ...]) -> list[str]:

@@ -65,9 +65,10 @@ def by_cause(report: Report) -> Report:
             groups[(finding.rule, finding.severity, finding.message) if is_shared else id(finding)].append(finding)
         for first, *rest in (sorted(group, key=lambda f: f.location or Location("", 0)) for group in groups.values()):
             places = (place for other in rest for place in (other.location, *other.related) if place)
+            also_at = tuple(other.location for other in rest if other.location)
             modules = dict.fromkeys(path for one in (first, *rest) for path in one.modules)
             related = dict.fromkeys(place for place in (*first.related, *places) if place != first.location)
-            yield replace(first, modules=tuple(modules), related=tuple(related))
+            yield replace(first, modules=tuple(modules), related=tuple(related), also_at=also_at)
 
     return replace(report, models=tuple(replace(m, findings=tuple(joined(m.findings))) for m in report.models))
 

@@ -69,9 +69,11 @@ def print_findings(console: Console, findings: Iterable[Finding]) -> None:
         line(console, (f"{severity}[{rule}]", STYLES[severity]), ": ", (cause, "bold"))
         gutter = excerpt(console, group[0].location, STYLES[severity])
         details = {
-            "also at": places(finding.location for finding in group[1:]),
+            "also at": places(others := {*(f.location for f in group[1:]), *(p for f in group for p in f.also_at)}),
             "layers": listed(module for finding in group for module in finding.modules if module),
-            "see": listed(dict.fromkeys(place for finding in group for place in finding.related)),
+            "see": listed(
+                dict.fromkeys(place for finding in group for place in finding.related if place not in others)
+            ),
             "help": advice,
         }
         for label, text in details.items():

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import importlib
 import multiprocessing
 import os
+import pkgutil
 import shutil
 import signal
 import sys
@@ -24,7 +24,7 @@ from normaudit.project.job import Job
 from normaudit.run.messages import Busy, Called, Crashed, Done, Message, Progress, Settled
 
 _POLL_SECONDS = 0.25
-_HEAVY_LIBRARIES = ("torchvision", "timm", "transformers", "lightning", "pytorch_lightning")
+_HEAVY_LIBRARIES = ("torchvision", "timm", "transformers", "lightning", "pytorch_lightning", "diffusers")
 
 
 @dataclass(frozen=True)
@@ -99,17 +99,16 @@ def _import_shared_libraries(jobs: deque[tuple[Job, Project]]) -> None:
     uses: set[str] = set()
     for job, project in jobs:
         files = project.closure(job.script) if job.script else ()
-        names = {
-            name.split(".")[0] for file in files if project.is_readable(file) for name in project.outline(file).imports
-        }
+        imports = {name for file in files if project.is_readable(file) for name in project.outline(file).imports}
+        names = {name.split(".")[0] for name in imports}
         names |= {candidate.module.split(".")[0] for candidate in job.wanted if candidate.module}
-        uses.update(
-            name for name in _HEAVY_LIBRARIES if name in names and not project.resolve(name, project.root / "_")
-        )
+        heavy = {name for name in _HEAVY_LIBRARIES if name in names and not project.resolve(name, project.root / "_")}
+        # Some load each part when it is first asked for, which several workers would each do again.
+        uses |= heavy | {name for name in imports if name.split(".")[0] in heavy and len(jobs) > cores()}
     os.environ["HF_HUB_OFFLINE"] = "1"
     for name in sorted(uses):
         with contextlib.suppress(Exception):  # the worker that needs it will say why
-            importlib.import_module(name)
+            pkgutil.resolve_name(name)
 
 
 def _receive(worker: Running) -> Message:

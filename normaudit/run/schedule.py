@@ -173,6 +173,8 @@ class Schedule:
         for attempts in (self.waiting[candidate] for candidate in ended.untrained if candidate in self.waiting):
             if not any(attempt.is_fallback for attempt in attempts):
                 attempts.insert(len(attempts) - 1, attempts[0]._replace(is_fallback=True))
+        for attempts in (self.waiting[candidate] for candidate in ended.unsteerable if candidate in self.waiting):
+            attempts[1:] = [one for one in attempts[1:] if not (one.steer and one.script == job.script)]
         if ended.first_failure:
             self.failures[job.script] = ended.first_failure
         for candidate in job.wanted if job.script else ():

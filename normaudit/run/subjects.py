@@ -77,7 +77,9 @@ class Subjects:
         # Largest first, so that a model's blocks are not audited again on their own.
         for candidate, models in sorted(groups.items(), key=lambda pair: -sum(1 for _ in pair[1][0].modules())):
             self._hand_over(candidate, models)
-        ended = replace(self._ending(), untrained=untrained)
+        ended = replace(
+            self._ending(), untrained=untrained, unsteerable=tuple(filter(self._is_unsteerable, self.pending))
+        )
         dtype = torch.get_default_dtype()
         for candidate in [c for c in self.pending if c in self.job.build_rest]:
             torch.set_default_dtype(dtype)  # the model before may have changed it
@@ -101,6 +103,12 @@ class Subjects:
             {c: gap for c, gap in found.items() if gap},
             first_failure=failure,
         )
+
+    def _is_unsteerable(self, candidate: Candidate) -> bool:
+        project, name = self.dry_run.project, candidate.name
+        if candidate in self.job.build_rest or self.job.steering.names or project.configs_naming(name):
+            return False
+        return not self.dry_run.flags.can_pick(name, project.alternatives(candidate.file, name))
 
     def _takes_part(self, model: nn.Module) -> bool:
         return bool(self.run.optimizer_of(model) or self.run.training(model) or self.run.supporting(model))
