@@ -11,7 +11,6 @@ from torch import nn
 
 from normaudit.catalogue import NOTICES
 from normaudit.findings import Finding, Location
-from normaudit.inputs.entries import entry_methods
 from normaudit.nn.recurrent import LAYER_NORMALIZED
 from normaudit.probe.examination import Examination
 from normaudit.probe.experiments import in_mode
@@ -42,7 +41,6 @@ from normaudit.rewrite.changes import (
     MakeModuleList,
     MoveDropout,
     NormalizeRecurrent,
-    Part,
     Plan,
     SetArgument,
     SetMode,
@@ -56,7 +54,7 @@ from normaudit.trace.frames import is_users
 from normaudit.trace.graph import Op
 from normaudit.trace.norms import has_learnt_statistics
 from normaudit.trace.objective import Use
-from normaudit.trace.origins import defined_at, init_of, loaded_at, origin_of
+from normaudit.trace.origins import loaded_at, origin_of
 from normaudit.trace.queries import consumers, weights_of
 from normaudit.trace.table import Kind, Trait
 
@@ -405,20 +403,3 @@ def _is_layer_of(op: Op) -> bool:
         and type(op.module).forward.__module__.startswith("torch.nn.")
         and not op.module._modules
     )
-
-
-def parts_of(model: nn.Module) -> dict[str, Part]:
-    places: dict[type, Location | None] = {}
-
-    def part(module: nn.Module) -> Part:
-        kind = type(module)
-        if kind not in places:
-            place = defined_at(kind) if not kind.__module__.startswith("torch.") else None
-            places[kind] = place if place and is_users(place.file) else None
-        inits = {
-            name: init.site if (init := init_of(p)) else None for name, p in module.named_parameters(recurse=False)
-        }
-        methods = frozenset(["forward", *entry_methods(module)] if module is model else ())
-        return Part(kind.__name__, origin_of(module), places[kind], isinstance(module, BatchNorm), inits, methods)
-
-    return {path: part(module) for path, module in model.named_modules()}

@@ -18,7 +18,8 @@ from normaudit.probe.examine import examine
 from normaudit.probe.subject import Phases, Subject
 from normaudit.results import FixResult, Profile
 from normaudit.rewrite.changes import Part, Plan
-from normaudit.rewrite.planner import Request, parts_of
+from normaudit.rewrite.parts import parts_of
+from normaudit.rewrite.planner import Request
 from normaudit.rules.engine import audit, combined, judge
 from normaudit.trace.state import copy_of, seeded
 from normaudit.verify.fixer import (
