@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterator
 
 from torch import nn
@@ -22,8 +23,10 @@ def check(examination: Examination) -> Iterator[Hit]:
             between += links[chain[-1]][1]
             chain.append(links[chain[-1]][0])
         if _is_meant_to_be_deep(chain, between, examination):
+            # Wide kernels in a row also make one larger filter cheaply, which may be all that is wanted of them.
+            is_filter = first.weight is not None and math.prod(first.weight.shape[2:]) > 1
             yield Hit(
-                "warning",
+                "note" if is_filter and not examination.subject.training.observed else "warning",
                 examination.place(first),
                 chain,
                 f"no activation lies between these {len(chain)} layers, so together they compute one linear map",
