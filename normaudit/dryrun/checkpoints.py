@@ -25,7 +25,7 @@ from normaudit.observe.events import Backward, CheckpointSaved, WeightsLoaded
 from normaudit.project.resuming import resumes_training
 from normaudit.trace import frames
 from normaudit.trace.example import map_tensors, tensors_in
-from normaudit.trace.origins import Init, Site, init_of, note_init, site_of, user_sites
+from normaudit.trace.origins import Init, Site, init_of, note_init, user_site
 from normaudit.trace.patching import Patches, returning
 
 _MAX_LOADED_BYTES = 200_000_000
@@ -69,8 +69,7 @@ def _pretrained_here(source: str) -> Init:
     building = any(
         f.f_code.co_name == "__init__" and isinstance(frames.receiver(f), nn.Module) for f in frames.walk(caller)
     )
-    site = site_of(caller) if caller else None
-    return Init("pretrained", site, pretrained=True, source=source, in_constructor=building)
+    return Init("pretrained", user_site(caller), pretrained=True, source=source, in_constructor=building)
 
 
 def mark_pretrained(module: nn.Module, partial: bool = False, source: str = _DOWNLOAD) -> None:
@@ -158,7 +157,7 @@ class Checkpoints:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        place, log = next(iter(user_sites(sys._getframe(1))), None), self.runtime.observer.log
+        place, log = user_site(sys._getframe(1)), self.runtime.observer.log
         if self._awaited is None and not isinstance(state_dict, Withheld | Placeholder):
             missed = load(module, state_dict, strict, *args, **kwargs)
             log.append(WeightsLoaded(module, place, sum(map(len, missed))))
@@ -193,7 +192,7 @@ class Checkpoints:
 
         def from_vectors(kind: type, *args: Any, **kwargs: Any) -> nn.Module:
             table: nn.Module = make_table(kind, *args, **kwargs)
-            _note_load(table.parameters(), next(iter(user_sites(sys._getframe(1))), None))
+            _note_load(table.parameters(), user_site(sys._getframe(1)))
             return table
 
         make_table = vars(nn.Embedding)["from_pretrained"].__func__

@@ -66,8 +66,8 @@ def _failures(run: Run) -> Iterator[tuple[Location, str]]:
 
 def _loader(run: Run, made: LoaderMade) -> Loader:
     fed = [call for call, (batch, _) in run.contexts.items() if batch and batch.loader is made]
-    only_trains = bool(fed) and all(any(call.modes.values()) or call.grad_enabled for call in fed)
-    only_trains = only_trains and any(call.grad_enabled for call in fed)
+    evaluates = any(not call.grad_enabled and not any(call.modes.values()) for call in fed)
+    only_trains = not evaluates and any(call.grad_enabled for call in fed)
     return Loader(made.sites, (made.batch_size, made.size), made.shuffled, made.drop_last, only_trains)
 
 

@@ -83,7 +83,7 @@ class StepRecorder(Recorder):
         op = self.add(value, _MODEL, inputs=call.inputs, from_input=True, item=item, **details)
         call.outputs.append(op)
         if like and (last := computed_by(like)).has(Trait.GATE):
-            call.squashes[item] = Use(last.spec, last.location, site=last.site)
+            call.squashes[item] = _as_use(last)
         self._calls[op] = call
         node: Any = value.grad_fn
         if node:

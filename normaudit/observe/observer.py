@@ -32,7 +32,7 @@ from normaudit.observe.losses import StepRecorder
 from normaudit.trace import frames
 from normaudit.trace.example import Call, Example, outputs_in, tensors_in
 from normaudit.trace.graph import Op
-from normaudit.trace.origins import init_of, user_sites
+from normaudit.trace.origins import init_of, user_site, user_sites
 from normaudit.trace.patching import Patches
 from normaudit.trace.recorder import unwrap
 from normaudit.trace.unseen import gap_in, holds_placeholder, is_placeholder, placeholders_in
@@ -97,7 +97,7 @@ class Observer:
                 gap_in([call.args, call.kwargs]),
                 [self.recorder.op_of(tensor) for tensor in tensors],
             )
-            event.site, event.half = next(iter(user_sites(sys._getframe(1))), None), _half_precision(module)
+            event.site, event.half = user_site(sys._getframe(1)), _half_precision(module)
             if (line := (module, event.stack)) not in self._measured and not event.absent:
                 self._measured.add(line)
                 event.inputs_seen = _moments(tensors, event.inputs)

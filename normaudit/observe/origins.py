@@ -116,10 +116,10 @@ def _over(earlier: Init | None, new: Init) -> Init:
     """An init that is written over another."""
     if earlier and earlier.derived_in and new.site:
         earlier.derived_in.lost_inits.append(new.site)
-    if earlier and (earlier.pretrained or earlier.loaded_by or (earlier.site and earlier.in_place)):
-        is_same = earlier.site == new.site and not earlier.pretrained and not earlier.loaded_by
-        callers = user_sites(sys._getframe(1))[1:2] if earlier.pretrained or earlier.loaded_by else ()
-        return replace(new, replaced=earlier.replaced if is_same else replace(earlier, replaced=None), callers=callers)
+    if earlier and (earlier.pretrained or earlier.loaded_by):
+        return replace(new, replaced=replace(earlier, replaced=None), callers=user_sites(sys._getframe(1))[1:2])
+    if earlier and earlier.in_place and earlier.site not in (None, new.site):
+        return replace(new, replaced=replace(earlier, replaced=None))
     return replace(new, replaced=earlier and earlier.replaced)
 
 

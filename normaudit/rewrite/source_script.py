@@ -80,7 +80,7 @@ def undo_squash(source: ModelSource, change: UndoSquash) -> None:
     for run in source.runs:
         for site, squashes in run.transcript.logit_takers.items():
             feeding.setdefault(site, set()).update(squash and squash.spec.name for squash in squashes)
-            if any(squash and squash.site == change.squash for squash in squashes) and _is_like(source, site, change):
+            if any(squash and squash.site == change.squash for squash in squashes) and _is_loss(source, site, change):
                 sites.add(site)
     for site in sorted(sites, key=lambda site: (site.location, site.end or ())):
         if feeding.get(site, set()) - {change.old}:
@@ -98,7 +98,7 @@ def undo_squash(source: ModelSource, change: UndoSquash) -> None:
             file.replace(argument, f"{file.bracketed(argument)}.{inverse}")
 
 
-def _is_like(source: ModelSource, site: Site, change: UndoSquash) -> bool:
+def _is_loss(source: ModelSource, site: Site, change: UndoSquash) -> bool:
     """Another loss, and not a second softmax that is only printed."""
     return source.workspace.holds(site.location.file) and last_name(source.call(site, change.loss)[1]) not in (
         "softmax",

@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from normaudit.findings import Gap, Location
 from normaudit.project.outline import last_name
-from normaudit.trace.frames import is_plumbing, is_users, walk
+from normaudit.trace.frames import is_plumbing, is_users, user_frame, walk
 
 ORIGIN_ATTRIBUTE = "_normaudit_origin"
 
@@ -75,6 +75,11 @@ def _parsed(source: str) -> ast.Module:
         return ast.parse(source)
     except SyntaxError:  # a cell's lines, with IPython's commands
         return ast.Module([], [])
+
+
+def user_site(start: FrameType | None) -> Site | None:
+    caller = user_frame(start)
+    return site_of(caller) if caller else None
 
 
 def user_sites(start: FrameType | None) -> tuple[Site, ...]:
