@@ -77,8 +77,10 @@ class Cluster:
         answers |= {"get_device_name": "GPU", "get_device_properties": Placeholder("device"), "max_memory_allocated": 0}
         for name, answer in answers.items():
             patches.for_users(cuda, name, returning(answer))
-        for name in ("set_device", "synchronize", "empty_cache", "manual_seed", "manual_seed_all"):
+        for name in "set_device synchronize empty_cache manual_seed manual_seed_all reset_peak_memory_stats".split():
             patches.for_users(cuda, name, returning(None))
+        for name, answer in {"record": None, "synchronize": None, "elapsed_time": 1.0}.items():
+            patches.for_users(cuda.Event, name, returning(answer))
         for name in (
             "FloatTensor",
             "LongTensor",

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import functools
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from normaudit.adapters.context import Context
 from normaudit.dryrun.checkpoints import DOWNLOAD, mark_pretrained
 from normaudit.project.importing import when_imported
+from normaudit.trace import frames
 from normaudit.trace.origins import is_users_class
 from normaudit.trace.patching import returning
 from normaudit.trace.unseen import is_placeholder
 
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 # The keywords that say how to load, and not what to build.
 _LOADING = re.compile(
     "token$|cache_dir|revision|trust|dtype|device|attn_|quantiz|load_in|low_cpu|_files_only|download|proxies|subfolder"
@@ -25,6 +28,8 @@ def install(context: Context) -> None:
     when_imported("transformers.modeling_utils", functools.partial(_adapt_models, context))
     when_imported("transformers.models.auto.auto_factory", functools.partial(_adapt_auto_models, context))
     when_imported("transformers.models.auto.configuration_auto", functools.partial(_adapt_auto_config, context))
+    when_imported("transformers.configuration_utils", functools.partial(_adapt_configs, context))
+    when_imported("huggingface_hub.file_download", functools.partial(_adapt_downloads, context))
     when_imported("diffusers.models.modeling_utils", functools.partial(_adapt_diffusers, context))
 
 
@@ -107,6 +112,35 @@ def _adapt_auto_config(context: Context, module: Any) -> None:
         return both if return_unused_kwargs else both[0]
 
     _replace_class_method(context, module.AutoConfig, "from_pretrained", from_pretrained)
+
+
+def _adapt_configs(context: Context, module: Any) -> None:
+    base = module.PretrainedConfig
+    read = base.from_pretrained.__func__
+
+    def from_pretrained(kind: Any, pretrained_model_name_or_path: Any, *args: Any, **settings: Any) -> Any:
+        if args or not frames.is_users(sys._getframe(1).f_code.co_filename) or kind is base:
+            return read(kind, pretrained_model_name_or_path, *args, **settings)
+        wants_rest = settings.pop("return_unused_kwargs", False)
+        both = _config(context, functools.partial(read, kind), pretrained_model_name_or_path, kind, **settings)
+        return both if wants_rest else both[0]
+
+    _replace_class_method(context, base, "from_pretrained", from_pretrained)
+
+
+def _adapt_downloads(context: Context, module: Any) -> None:
+    real = module.hf_hub_download
+
+    def download(repo_id: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
+        """Weights that are not in the cache get a path with nothing at it, and so are withheld when they are read."""
+        try:
+            return real(repo_id, filename, *args, **kwargs)
+        except Exception:
+            if not str(filename).endswith(_WEIGHT_SUFFIXES):
+                raise
+            return f"{repo_id}/{filename}"
+
+    context.patches.for_users(module, "hf_hub_download", download)
 
 
 def _adapt_diffusers(context: Context, module: Any) -> None:

@@ -150,8 +150,13 @@ def fit(
     for hook in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
         attempt(getattr(module, hook, lambda: None))
     step = getattr(module, "training_step", module)
-    count = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in inspect.signature(step).parameters.values())
-    context.run_step(loader, lambda batch: step(batch, *[0] * (count - 1)))
+    context.run_step(loader, lambda batch: step(batch, *[0] * _indices_taken(type(module))))
+
+
+def _indices_taken(kind: type) -> int:
+    """Of the batch, and in Lightning 1 of the optimizer. An override with `*args` takes what its base does."""
+    steps = (inspect.unwrap(vars(base)["training_step"]) for base in kind.__mro__ if "training_step" in vars(base))
+    return next((step.__code__.co_argcount - 2 for step in steps if step.__code__.co_argcount > 1), 0)
 
 
 def _has_hooks(owner: Any) -> bool:

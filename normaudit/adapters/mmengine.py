@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import functools
+import importlib.machinery
+import importlib.util
+import sys
+import types
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -20,6 +24,16 @@ _NO_DATA = Gap(Evidence.LOSS, "a scan does not run mmengine's data pipelines", N
 def install(context: Context) -> None:
     when_imported("mmengine.runner.runner", functools.partial(_adapt_runner, context))
     when_imported("mmengine.model.weight_init", functools.partial(_withhold_weights, context))
+    when_imported("mmcv", _without_operators)
+
+
+def _without_operators(mmcv: Any) -> None:
+    """mmcv's plain build has no compiled operators, and most of what imports them never calls them."""
+    if importlib.util.find_spec("mmcv._ext") is None:
+        gap = Gap(Evidence.STRUCTURE, "mmcv has no compiled operators", None, "install mmcv in place of mmcv-lite")
+        sys.modules["mmcv._ext"] = operators = types.ModuleType("mmcv._ext")
+        operators.__spec__ = importlib.machinery.ModuleSpec("mmcv._ext", None)
+        vars(operators)["__getattr__"] = Placeholder("mmcv", "mmcv", gap=gap).__getattr__
 
 
 def _withhold_weights(context: Context, module: Any) -> None:

@@ -18,6 +18,7 @@ import torch.multiprocessing
 
 from normaudit.adapters.cluster import Cluster
 from normaudit.dryrun.concurrency import Scheduler, Task
+from normaudit.trace.patching import returning
 
 _MAX_ALIKE = 8  # children with one target
 _MAX_QUEUED = 256  # a producer gives way here, though its queue has no bound
@@ -158,5 +159,6 @@ def follow_children(scheduler: Scheduler, cluster: Cluster) -> None:
     for name, part in parts.items():
         setattr(multiprocessing.context.BaseContext, name, staticmethod(part))
         vars(multiprocessing)[name] = vars(torch.multiprocessing)[name] = part
+    vars(multiprocessing)["set_start_method"] = vars(torch.multiprocessing)["set_start_method"] = returning(None)
     vars(multiprocessing.pool)["Pool"] = pool
     vars(concurrent.futures)["ProcessPoolExecutor"] = _Executor

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normaudit.dryrun.lending import lend
 from normaudit.dryrun.placeholders import SIZE, Placeholder
 from normaudit.dryrun.runtime import Runtime
 from normaudit.dryrun.snapshots import Snapshots
@@ -32,6 +34,7 @@ from normaudit.trace.unseen import gap_in, holds_placeholder
 
 _MAX_SAMPLER_CALLS = 8
 _MAX_OUTPUT_VALUES = 8_000_000
+_MAX_SHARED_VALUES = 50_000_000  # in an output whose rows are all one in memory
 _KEPT_EXAMPLES = 2  # for each kind of call from one line
 
 
@@ -94,15 +97,26 @@ class Answers:
         small = self._small_run(event, example, lacking)
         event.state = self.snapshots.take(event)
         if small.trace.error is not None:
-            event.error, event.rows = frames.describe(small.trace.error), None if lacking else event.rows
+            event.error = frames.describe(small.trace.error)
+            event.rows = None if lacking or self._is_made_up(event.rows, drawn) else event.rows
             return Answer(self._placeholder(event, gap_in(given) or _gap_for(event.error)))
         self._describe(event, example, small, drawn)
         loader = event.loader or (drawn and drawn.loader)
         rows = event.rows or (loader and loader.batch_size) or small.example.batch
         if not small.example.guessed and not event.rows and not example.unbatched:
             rows = replace(example, axis=small.example.axis).batch
+        if small.example.guessed and event.grad_enabled and (event.rows or (loader and loader.batch_size)):
+            self._lend(module, call, small.example, rows)
         sources = [*tensors_in(given), *module.parameters()]
         return Answer(_as_if_full(small, rows, sources), small.trace.outputs)
+
+    def _lend(self, module: nn.Module, call: Call, found: Example, rows: int) -> None:
+        if found.unbatched or sum(t.numel() for t in found.tensors) * rows > _MAX_OUTPUT_VALUES * found.batch:
+            return
+        full = found.take(torch.arange(rows) % found.batch).calls[0]
+        for frame in frames.walk(sys._getframe(1)):
+            if frames.is_users(frame.f_code.co_filename) and (scope := self.runtime.skips.code.scope_at(frame)):
+                lend(frame, scope, _by_name(module, call), _by_name(module, full))
 
     @staticmethod
     def _placeholder(event: ModelCall, gap: Gap | None) -> Placeholder:
@@ -128,11 +142,13 @@ class Answers:
         elif example.unbatched:
             event.rows = example.rows
         elif event.rows:
-            made_up = example.batch in self.placeholder_sizes or (
-                self.runtime.loops.failures and example.batch % SIZE == 0
-            )
-            made_up = made_up or (example.batch == 1 and Placeholder.was_walked)
-            event.rows = None if made_up and not (drawn and views_in(example.batch, drawn.samples)) else example.batch
+            event.rows = None if self._is_made_up(example.batch, drawn) else example.batch
+
+    def _is_made_up(self, rows: int | None, drawn: BatchDrawn | None) -> bool:
+        """Whether a number of rows may come from a placeholder's size."""
+        is_multiple = bool(rows and self.runtime.loops.failures and rows % SIZE == 0)
+        is_suspect = rows in self.placeholder_sizes or is_multiple or (rows == 1 and Placeholder.was_walked)
+        return is_suspect and not (drawn and views_in(rows, drawn.samples))
 
     def _small_run(self, event: ModelCall, example: Example, lacking: bool) -> _SmallRun:
         call = example.calls[0]
@@ -188,13 +204,16 @@ class Answers:
                 if trace.error is not None and (there := self._run_on_gpu(event, given, lacking)):
                     return there
             if trace.error is not None and (parts or self.wanted(module)) and event.grad_enabled:
-                names = [parameter.name for parameter in parameters_of(module, call.method)]
-                example = _search(module, call.method, dict(zip(names, call.args)) | call.kwargs)
+                example = _search(module, call.method, _by_name(module, call))
                 materialize_lazy(module, example)
                 trace = run(example)
         except AuditError as error:
             return _SmallRun(example, Trace(error=error if lacking or not trace.ops else trace.error))
         return _SmallRun(example, trace, inner, None if trace.error else find_negatives(trace))
+
+
+def _by_name(module: nn.Module, call: Call) -> dict[str, Any]:
+    return dict(zip((parameter.name for parameter in parameters_of(module, call.method)), call.args)) | call.kwargs
 
 
 def _search(module: nn.Module, method: str, given: dict[str, Any]) -> Example:
@@ -222,7 +241,10 @@ def _as_if_full(small: _SmallRun, rows: int, sources: list[Tensor]) -> Any:
 
     def full(tensor: Tensor) -> Tensor:
         op, value = made[id(tensor)], tensor.detach()
-        if (axis := op.samples) and tensor.numel() * rows <= _MAX_OUTPUT_VALUES * batch and not small.example.unbatched:
+        axis, values = None if small.example.unbatched else op.samples, tensor.numel() * rows / batch
+        if axis and _MAX_OUTPUT_VALUES < values <= _MAX_SHARED_VALUES and value.shape[axis.dim] == batch:
+            value = value.narrow(axis.dim, 0, 1).expand(*value.shape[: axis.dim], rows, *value.shape[axis.dim + 1 :])
+        elif axis and values <= _MAX_OUTPUT_VALUES:
             picked = torch.arange(max(axis.size * rows // batch, 1)) % axis.size
             split = value.unflatten(axis.dim, (-1, axis.size, axis.inner))
             value = split.index_select(axis.dim + 1, picked).flatten(axis.dim, axis.dim + 2).detach()

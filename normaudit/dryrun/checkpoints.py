@@ -22,6 +22,7 @@ from normaudit.dryrun.runtime import Runtime
 from normaudit.dryrun.snapshots import Snapshots
 from normaudit.findings import Evidence, Gap
 from normaudit.observe.events import Backward, CheckpointSaved, WeightsLoaded
+from normaudit.project.importing import when_imported
 from normaudit.project.resuming import resumes_training
 from normaudit.trace import frames
 from normaudit.trace.example import map_tensors, tensors_in
@@ -155,6 +156,10 @@ class Checkpoints:
             note_init(tensor, init)
         return contents
 
+    def _read_safetensors(self, read: Callable[..., Any], filename: Any, *args: Any, **kwargs: Any) -> Any:
+        is_absent = not os.path.isfile(filename) and not self.runtime.is_expected(FileNotFoundError())
+        return self._withheld("") if is_absent else read(filename, *args, **kwargs)
+
     def _load(
         self,
         load: Callable[..., Any],
@@ -201,6 +206,10 @@ class Checkpoints:
             _note_load(table.parameters(), user_site(sys._getframe(1)))
             return table
 
+        def withhold_safetensors(library: Any) -> None:
+            patches.for_users(library, "load_file", functools.partial(self._read_safetensors, library.load_file))
+
+        when_imported("safetensors.torch", withhold_safetensors)
         make_table = vars(nn.Embedding)["from_pretrained"].__func__
         patches.set(nn.Embedding, "from_pretrained", classmethod(functools.wraps(make_table)(from_vectors)))
         for owner, name, replacement in (

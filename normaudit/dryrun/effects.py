@@ -216,6 +216,13 @@ class Code:
         later = [node for block in blocks[start + 1 :] for node in block if node.lineno > frame.f_lineno]
         return may_train(self.names_behind([node for node in later if not _is_definition(node)]))
 
+    def scope_at(self, frame: FrameType) -> ast.AST | None:
+        """The function that a frame runs, or its whole file."""
+        self._index()
+        holders = self._holders(frame.f_code.co_filename, frame.f_lineno)
+        functions = (node for node in reversed(holders) if isinstance(node, Function))
+        return next(functions, self._trees.get(frame.f_code.co_filename))
+
     def names_in(self, file: str) -> frozenset[str]:
         self._index()
         return self.names_behind(list(self._trees[file].body)) if file in self._trees else frozenset()

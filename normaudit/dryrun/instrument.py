@@ -45,14 +45,25 @@ def _is_inert(node: ast.stmt) -> bool:
 
 
 def follow_placeholders[Node: ast.AST](tree: Node) -> Node:
-    """Routes the built-ins that would lose sight of a placeholder through the runtime."""
+    """Routes the built-ins and operators that would lose sight of a placeholder through the runtime."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
             if node.func.id in ("int", "float", "len", "round") and len(node.args) == 1:
                 node.func, node.args = _at(node.func, _runtime("converted")), [node.func, *node.args]
             elif node.func.id == "range" and node.args and not isinstance(node.args[-1], ast.Constant | ast.Starred):
                 node.args[-1] = _at(node.args[-1], _call("count", node.args[-1]))
-    return tree
+    return _Fractions().visit(tree)
+
+
+class _Fractions(ast.NodeTransformer):
+    """Python's floats take a placeholder on their right for a plain number, so that what comes of it looks real."""
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        self.generic_visit(node)
+        scales = isinstance(node.op, ast.Mult) and type(getattr(node.left, "value", None)) is float
+        if isinstance(node.right, ast.Constant) or not (scales or isinstance(node.op, ast.Div)):
+            return node
+        return _at(node, _call("scaled" if scales else "divided", node.left, node.right))
 
 
 def guarded_lines(tree: ast.Module) -> list[tuple[int, int, frozenset[str]]]:

@@ -226,6 +226,15 @@ class Runtime:
         is_unstated = isinstance(value, UnstatedCount) or (type(value) is str and value == UNSTATED_WORLD_SIZE)
         return UnstatedCount() if is_unstated and function is int else result
 
+    @staticmethod
+    def scaled(left: Any, right: Any) -> Any:
+        return right * left if type(right) is Placeholder else left * right
+
+    @staticmethod
+    def divided(left: Any, right: Any) -> Any:
+        is_lost = isinstance(right, Placeholder) and isinstance(left, float)
+        return left / (PlaceholderFloat(right, right._gap) if is_lost else right)
+
     def among(self, value: Any, container: Any) -> Any:
         """The right side of `value in container`."""
         note_members(value, container)

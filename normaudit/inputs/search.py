@@ -9,7 +9,7 @@ import linecache
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from normaudit.findings import AuditError
+from normaudit.inputs.hollow import Hollow
 from normaudit.inputs.shapes import BATCH, SIDES, STEPS, fitted_shapes, mismatch, sample_shape
 from normaudit.inputs.sizing import Run, collapses, keeps_resolution, time_first
+from normaudit.inputs.slots import TARGET_ROLES, Entries, Guess, Slot, arguments_for, describes, role_of, value_of
+from normaudit.inputs.stated import stated_shape
 from normaudit.options import InputSpec
 from normaudit.trace import frames
 from normaudit.trace.example import Call, Example, tensors_in
@@ -31,35 +34,11 @@ from normaudit.trace.table import Kind
 
 _ATTEMPTS = 120
 _WORK = 1.5e11  # multiplications, over all attempts
+_REAL_WORK = 2e10  # after which attempts are hollow
+_OVERHEAD = 3e6  # of recording one op
 _MAX_VALUES = 1_000_000
+_MAX_RANK = 6
 _MAX_SCORES = 10_000_000  # attention grows with the square of the input
-_ROLES = [
-    (r"^max_", "count"),
-    (r"len(gth)?s?($|_)|_sizes$", "lengths"),
-    (r"pad.*mask|mask.*pad", "padding"),
-    (r"mask", "mask"),
-    (
-        r"^(hidden|hid|h|hx|hc|h_?0|c_?0|states?|memory|cache|past\w*)$|hidden_?state$|(lstm|rnn|gru|prev)_(state|h)",
-        "state",
-    ),
-    (r"^(t|ts|time|timesteps?|times|sigmas?|y|labels?|targets?|class(es|_\w+)?|actions?|dones?)$", "index"),
-    (r"(^|_)(ids?|idx|indices|tokens?|words?|text|captions?)$", "tokens"),
-    (r"^(is|use|return|with|do)_|^(train|training|reverse|infer|deterministic)$", "flag"),
-]
-
-
-@dataclass(frozen=True)
-class Slot:
-    """One argument, or one entry of a dict or tuple argument. `shape` is that of a sample."""
-
-    name: str
-    role: str
-    shape: tuple[int, ...] = ()
-    key: str | int | None = None
-    high: int = 2
-
-
-Guess = tuple[Slot, ...]
 
 
 class Search:
@@ -78,26 +57,26 @@ class Search:
         self.parameters = parameters_of(model, method)
         self.known = dict(known or {})
         self.axis = 0
+        self.work = 0.0
         self.layers = [m for m in model.modules() if sample_shape(m) is not None]
         self.sequential = any(isinstance(m, nn.RNNBase | nn.MultiheadAttention) for m in model.modules())
 
     def run(self, attempts: int = _ATTEMPTS) -> Example:
         order = itertools.count()
-        queue: list[tuple[Any, int, Guess]] = [((0, 0.0), next(order), self._first_guess())]
+        first = (self._first_guess(as_stated=True), self._first_guess())
+        queue: list[tuple[Any, int, Guess, str]] = [((-math.inf, 0.0), next(order), guess, "") for guess in first]
         tried: set[Guess] = set()
         best: tuple[Any, Trace] | None = None
         passable: Guess | None = None
-        work = 0.0
-        while queue and len(tried) < attempts and work < _WORK:
-            guess = heapq.heappop(queue)[2]
-            if guess in tried or (tried and _values(guess) > _MAX_VALUES):
+        while queue and len(tried) < attempts and self.work < _WORK:
+            *_, guess, to_mend = heapq.heappop(queue)
+            if guess in tried or (guess not in first and _values(guess) > _MAX_VALUES):
                 continue
             tried.add(guess)
-            trace = self._run(example := self._example(guess))
+            trace = self._attempt(example := self._example(guess))
             if self.axis == 0 and time_first(trace):
                 self.axis = 1
-                trace = self._run(example := self._example(guess))
-            work += cost(trace) + 3e6 * len(trace.ops)
+                trace = self._attempt(example := self._example(guess))
             if trace.error is None:
                 narrow, guess = guess, self._with_vocabulary(guess, trace)
                 if not collapses(trace) and _keeps_batch(trace):
@@ -107,24 +86,37 @@ class Search:
             elif _is_hopeless(trace):
                 raise frames.describe(trace.error)
             have, want = mismatch(trace)
-            score = (
-                -len({(op.path, op.location) for op in trace.ops if op.from_input}),
-                abs(math.log(have / want)) or 9.0,
-            )
+            failure = str(frames.describe(trace.error)) if trace.error else ""
+            progress = len({(op.path, op.location) for op in trace.ops if op.from_input}) + bool(trace.failed_op) / 2
+            # A change that made no difference is no place to go on from.
+            score = -progress, math.inf if failure and failure == to_mend else abs(math.log(have / want)) or 9.0
             if trace.error and (best is None or score < best[0]):
                 best = score, trace
             scores = max((op.numel for op in trace.of(Kind.SOFTMAX)), default=0)
             for neighbour in self._neighbours(guess, trace, have, want):
                 growth = _values(neighbour) / max(_values(guess), 1)
                 if growth < 4 or scores * growth**2 < _MAX_SCORES:
-                    heapq.heappush(queue, (score, next(order), neighbour))
+                    heapq.heappush(queue, (score if score[1] < math.inf else (0, 0.0), next(order), neighbour, failure))
         if passable is not None:
             return self._example(passable)
         assert best is not None and best[1].error is not None
-        failure = frames.describe(best[1].error)
-        raise AuditError(f"no input that was tried gets through the forward pass ({failure.message})", failure.location)
+        error = frames.describe(best[1].error)
+        raise AuditError(f"no input that was tried gets through the forward pass ({error.message})", error.location)
 
-    def _first_guess(self) -> Guess:
+    def _attempt(self, example: Example, run: Run | None = None) -> Trace:
+        """Once a search has grown costly, only a guess whose shapes fit is run with its values."""
+        if self.work > _REAL_WORK:
+            with Hollow():
+                trace = record(self.model, example)
+            self.work += 0.02 * cost(trace) + _OVERHEAD * len(trace.ops)
+            if trace.error:
+                return trace
+        trace = (run or self._run)(example)
+        products = (op.numel * op.inputs[0].shape[-1] for op in trace.of(Kind.PRODUCT) if op.inputs[0].shape)
+        self.work += cost(trace) + sum(products) + _OVERHEAD * len(trace.ops)
+        return trace
+
+    def _first_guess(self, as_stated: bool = False) -> Guess:
         open_ = [p for p in self.parameters if p.name not in self.known or tensors_in(self.known[p.name])]
         wanted = [p for p in open_ if p.default is p.empty or p.name in self.known] or open_[:1]
         main = getattr(self.model, "main_input_name", None)
@@ -134,15 +126,33 @@ class Search:
                 wanted += [p for p in open_ if p.name == "decoder_input_ids"]
         wanted += [p for p in open_ if p.name in self.also and p not in wanted]
         slots = [self._slot(p.name, str(p.annotation), first=p is wanted[0]) for p in wanted]
+        slots = [self._as_stated(self._as_sequence(s, slots)) if as_stated else s for s in slots]
         if slots and slots[0].role == "tokens":  # a language model has a label for each token
             slots = [replace(slots[0], name=s.name) if s.name in self.also and s.role == "index" else s for s in slots]
+        wanted_too = (name for name, value in self.known.items() if tensors_in(value))
+        slots += [self._slot(name) for name in wanted_too if all(p.name != name for p in self.parameters)]
         tables = [layer for layer in self.layers if isinstance(layer, nn.Embedding)]
         return tuple(
             replace(s, high=len(tables[0].weight)) if s.role == "tokens" and len(tables) == 1 else s for s in slots
         )
 
+    @staticmethod
+    def _as_sequence(slot: Slot, slots: list[Slot]) -> Slot:
+        """What has lengths of its own is no label."""
+        has_lengths = any(describes(other.name, slot.name) for other in slots)
+        return replace(slot, role="tokens", shape=(STEPS,)) if slot.role == "index" and has_lengths else slot
+
+    def _as_stated(self, slot: Slot) -> Slot:
+        sizes = stated_shape(self.model, _method_of(self.model, self.method), slot.name)
+        if not sizes or slot.role not in ("data", "tokens", "index"):
+            return slot
+        shapes = (slot.shape, *(sample_shape(layer) or () for layer in self.layers), (STEPS,) * len(sizes))
+        usual = next(shape for shape in shapes if len(shape) == len(sizes))
+        role = "tokens" if slot.role == "tokens" and len(sizes) == 1 else "data"
+        return replace(slot, role=role, shape=tuple(size or other for size, other in zip(sizes, usual)))
+
     def _slot(self, name: str, annotation: str = "", first: bool = False) -> Slot:
-        role = next((role for pattern, role in _ROLES if re.search(pattern, name.lower())), "data")
+        role = role_of(name)
         if first and role not in ("tokens", "data") and len(name) > 1:
             role = "data"
         if re.search(r"LongTensor|IntTensor|Int\d*\[", annotation) and role == "data":
@@ -151,7 +161,8 @@ class Search:
             return Slot(name, {"bool": "flag", "int": "count", "float": "fraction"}[scalar[1]])
         if role == "index" and name.startswith("target") and "ict" in annotation:
             return Slot(name, "boxes")
-        if isinstance(given := self.known.get(name), Tensor) and given.is_floating_point() and role == "data":
+        given = self.known.get(name)
+        if isinstance(given, Tensor) and given.is_floating_point() and given.ndim <= _MAX_RANK and role == "data":
             return Slot(name, role, tuple(given.shape[1:]))
         if role != "data":
             return Slot(name, role, (STEPS,) if role == "tokens" else ())
@@ -169,58 +180,17 @@ class Search:
     def _example(self, guess: Guess) -> Example:
         values = {name: value for name, value in self.known.items() if not tensors_in(value)}
         with seeded():
-            for slot in guess:
-                value = self._value(slot, guess[0])
-                if isinstance(slot.key, int):
-                    value = (*values.get(slot.name, ()), value)
-                values[slot.name] = (
-                    {**values.get(slot.name, {}), slot.key: value} if isinstance(slot.key, str) else value
-                )
+            values |= arguments_for(guess, self.model, self.axis)
         return Example((as_call(self.parameters, values, self.method),), self.axis, guessed=True).suited_to(self.model)
 
-    def _value(self, slot: Slot, main: Slot) -> Any:
-        channels_first = len(main.shape) > 2 or (
-            len(main.shape) == 2 and main.shape[1] in SIDES[1] and main.shape[0] != STEPS
-        )
-        steps = int(main.shape[-1 if channels_first else 0]) if main.shape else 1
-        lengths = torch.tensor([steps, max(steps * 2 // 3, 1)])
-        real = torch.arange(steps) < lengths[:, None]
-        if slot.role in ("data", "tokens"):
-            shape = (BATCH, *slot.shape)
-            tensor = (
-                natural_noise(shape) if slot.role == "data" else torch.randint(int(slot.high > 2), slot.high, shape)
-            )
-            return tensor.transpose(0, 1).contiguous() if self.axis and tensor.ndim > 1 else tensor
-        if slot.role in ("state", "pair", "states"):
-            return self._state(slot.role)
-        box = {"boxes": torch.tensor([[4.0, 4.0, 40.0, 40.0]]), "labels": torch.ones(1, dtype=torch.long)}
-        return {
-            "lengths": lengths,
-            "mask": real,
-            "padding": ~real,
-            "index": torch.arange(BATCH) % slot.high,
-            "boxes": [box | {"masks": torch.ones(1, *main.shape[-2:], dtype=torch.uint8)} for _ in range(BATCH)],
-            "flag": False,
-            "count": 2,
-            "fraction": 0.5,
-            "none": None,
-        }[slot.role]
-
-    def _state(self, role: str) -> Any:
-        rnn: Any = next((m for m in self.model.modules() if isinstance(m, nn.RNNBase | nn.RNNCellBase)), self.model)
-        layers = getattr(rnn, "num_layers", 0) * (1 + getattr(rnn, "bidirectional", 0))
-        stacked = (int(layers),) if layers else ()
-        zeros = torch.zeros(*stacked, BATCH, int(getattr(rnn, "hidden_size", STEPS)))
-        paired = (role == "pair") != isinstance(rnn, nn.LSTM | nn.LSTMCell)
-        return (zeros, zeros.clone()) if paired else zeros
-
     def _slot_ops(self, guess: Guess, trace: Trace) -> dict[Slot, list[Op]]:
+        """Tensors are recorded in the order of the arguments, and within one in the order of the slots."""
         order = {p.name: position for position, p in enumerate(self.parameters)}
         inputs = iter(op for op in trace.ops if op.kind is Kind.INPUT)
-        counts = {slot: len(tensors_in(self._value(slot, guess[0]))) for slot in guess}
+        counts = {slot: len(tensors_in(value_of(slot, guess, self.model, self.axis))) for slot in guess}
         return {
             slot: list(itertools.islice(inputs, counts[slot]))
-            for slot in sorted(guess, key=lambda s: order.get(s.name, 0))
+            for slot in sorted(guess, key=lambda s: order.get(s.name, len(order)))
         }
 
     def _with_vocabulary(self, guess: Guess, trace: Trace) -> Guess:
@@ -232,7 +202,8 @@ class Search:
             return replace(slot, high=min(rows)) if rows and slot.role in ("tokens", "index") else slot
 
         wider = tuple(map(widened, guess))
-        return wider if wider == guess or record(self.model, self._example(wider)).error is None else guess
+        works = wider == guess or not self._attempt(self._example(wider), partial(record, self.model)).error
+        return wider if works else guess
 
     def _neighbours(self, guess: Guess, trace: Trace, have: int, want: int) -> Iterator[Guess]:
         message = str(trace.error or "")
@@ -244,41 +215,63 @@ class Search:
         reached = set(upstream(failed)) if failed else set()
         ops = self._slot_ops(guess, trace)
         blamed = [slot for slot in guess if reached.intersection(ops[slot])] or list(guess)
+        for slot in blamed if len(guess[0].shape) == 3 else ():
+            if slot.role == "index" and slot.label.startswith(("target", "label")):
+                yield from (_swapped(guess, slot, replace(slot, role=role)) for role in TARGET_ROLES)
         options = [[(slot, new) for new in self._alternatives(slot, failed, message, have, want)] for slot in blamed]
         for old, new in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*options))):
             alike = [slot for slot in guess if (slot.role, slot.shape) == (old.role, old.shape)]
-            yield tuple(new if slot == old else slot for slot in guess)
+            yield _swapped(guess, old, new)
             yield tuple(replace(slot, role=new.role, shape=new.shape) if slot in alike else slot for slot in guess)
 
     def _restructured(self, guess: Guess, trace: Trace, message: str) -> Iterator[Guess]:
         """Adds what the model asks for by name: a key of a dict argument, or an optional argument."""
-        failed = trace.failed_op
-        key = failed.args[1] if failed and failed.name == "getitem" else None
-        if isinstance(trace.error, KeyError) and trace.error.args:
-            key = trace.error.args[0]
-        if isinstance(key, str):
-            name = next((slot.name for slot in guess if slot.key), guess[0].name)
-            kept = tuple(slot for slot in guess if slot.key or slot.name != name)
-            yield (*kept, replace(self._slot(key, first=not kept), name=name, key=key))
+        yield from self._with_entry(guess, trace)
         split = _split_into_samples(trace)
         place = split.location if split else frames.describe(trace.error).location if trace.error else None
         unpacked = place and re.fullmatch(
             r"\(?([\w, ]+,[\w ]*)\)? *= *(\w+)", linecache.getline(place.file, place.line).strip()
         )
-        if unpacked and [slot.key for slot in guess if slot.name == unpacked[2]] == [None]:
+        if unpacked and [slot.path for slot in guess if slot.name == unpacked[2]] == [()]:
             parts = [self._slot(name, first=not n) for n, name in enumerate(unpacked[1].replace(",", " ").split())]
             yield (
-                *(replace(part, name=unpacked[2], key=n) for n, part in enumerate(parts)),
+                *(replace(part, name=unpacked[2], path=(n,)) for n, part in enumerate(parts)),
                 *(s for s in guess if s.name != unpacked[2]),
             )
         for parameter in self.parameters:
             absent = all(slot.name != parameter.name for slot in guess) and parameter.default is None
-            if absent and (re.search(rf"\b{parameter.name}\b|NoneType", message) or isinstance(trace.error, NameError)):
-                slot = self._slot(parameter.name, str(parameter.annotation))
-                yield (
-                    *guess,
-                    replace(slot, role="boxes") if slot.name == "targets" and len(guess[0].shape) == 3 else slot,
-                )
+            is_named = re.search(rf"\b{parameter.name}\b|NoneType", f"{message} {_asserted(trace)}")
+            if absent and (is_named or isinstance(trace.error, NameError)):
+                yield (*guess, self._slot(parameter.name, str(parameter.annotation)))
+        asked = re.findall(r"(\w+) is not None", _asserted(trace)) + re.findall(r"argument: '(\w+)'", message)
+        for name in asked if _takes_any_keyword(self.model, self.method) else ():  # it is passed on to a part
+            if all(slot.name != name for slot in guess):
+                yield (*guess, self._slot(name))
+
+    def _with_entry(self, guess: Guess, trace: Trace) -> Iterator[Guess]:
+        """A tensor that is asked for a key or an attribute becomes a dict, and a dict gets what it lacks."""
+        error, failed = trace.error, trace.failed_op
+        ops = self._slot_ops(guess, trace)
+        key, tensors = None, []
+        if failed and failed.name == "getitem":
+            key, tensors = failed.args[1], [slot for slot in guess if failed.args[0] in ops[slot]]
+        elif (
+            isinstance(error, AttributeError) and isinstance(error.obj, Tensor) and not hasattr(dict, error.name or "")
+        ):
+            key, tensors = error.name, [s for s in guess if any(op.shape == error.obj.shape for op in ops[s])]
+        holders = [(slot.name, slot.path) for slot in tensors]
+        if isinstance(error, KeyError) or (isinstance(error, AttributeError) and isinstance(error.obj, Entries)):
+            key = error.name if isinstance(error, AttributeError) else next(iter(error.args), None)
+            holders = [
+                (s.name, s.path[:end]) for s in guess for end, part in enumerate(s.path) if isinstance(part, str)
+            ]
+        for name, path in dict.fromkeys(holders) if isinstance(key, str) else ():
+            inside = [n for n, s in enumerate(guess) if s.name == name and s.path[: len(path)] == path]
+            if all(guess[n].path[len(path) :][:1] != (key,) for n in inside):
+                end = inside[-1] + 1
+                start = end - (guess[inside[-1]].path == path)
+                entry = replace(self._slot(str(key), first=not start), name=name, path=(*path, str(key)))
+                yield (*guess[:start], entry, *guess[end:])
 
     def _alternatives(self, slot: Slot, failed: Op | None, message: str, have: int, want: int) -> Iterator[Slot]:
         if failed and failed.kind is Kind.EMBEDDING and slot.role == "data":
@@ -290,16 +283,16 @@ class Search:
         else:
             others = {
                 "state": ("none", "pair"),
-                "mask": ("none", "padding"),
+                "mask": ("none", "padding", "channel_mask"),
                 "padding": ("none",),
                 "index": ("tokens", "none"),
             }
             yield from (replace(slot, role=r, shape=(STEPS,) * (r == "tokens")) for r in others.get(slot.role, ()))
             yield from (replace(slot, role="data", shape=shape) for shape in ((), (1,), (want,)))
-        for shape in self._usual_shapes(slot):
-            yield replace(slot, role="data", shape=shape)
-        yield from (replace(slot, role="tokens", shape=shape) for shape in ((STEPS,), (4,), (1,)))
-        yield from (replace(slot, role=role, shape=()) for role in ("index", "none"))
+        shaped = [replace(slot, role="data", shape=shape) for shape in self._usual_shapes(slot)]
+        plain = [replace(slot, role="tokens", shape=shape) for shape in ((STEPS,), (4,), (1,))]
+        plain += [replace(slot, role=role, shape=()) for role in ("index", "none", "shared_index")]
+        yield from shaped + plain if slot.role == "data" else plain + shaped
 
     def _usual_shapes(self, slot: Slot) -> Iterator[tuple[int, ...]]:
         shape = slot.shape
@@ -317,6 +310,16 @@ def _is_hopeless(trace: Trace) -> bool:
     if isinstance(trace.error, NotImplementedError):
         return trace.failed_op is None
     return isinstance(trace.error, AuditError | ImportError | SystemExit) or type(trace.error) is NameError
+
+
+def _swapped(guess: Guess, old: Slot, new: Slot) -> Guess:
+    return tuple(new if slot == old else slot for slot in guess)
+
+
+def _asserted(trace: Trace) -> str:
+    """The line of an assertion that failed, which names what it wants."""
+    place = frames.describe(trace.error).location if isinstance(trace.error, AssertionError) else None
+    return linecache.getline(place.file, place.line) if place else ""
 
 
 def _values(guess: Guess) -> int:
@@ -348,13 +351,23 @@ def _keeps_batch(trace: Trace) -> bool:
     )
 
 
-def parameters_of(model: nn.Module, method: str = "__call__") -> list[inspect.Parameter]:
+def _method_of(model: nn.Module, method: str) -> Any:
+    return getattr(model, "forward" if method == "__call__" else method)
+
+
+def _signature(model: nn.Module, method: str) -> list[inspect.Parameter]:
     try:
-        listed = list(
-            inspect.signature(getattr(model, "forward" if method == "__call__" else method)).parameters.values()
-        )
+        return list(inspect.signature(_method_of(model, method)).parameters.values())
     except (TypeError, ValueError):
-        listed = [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
+        return [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
+
+
+def _takes_any_keyword(model: nn.Module, method: str) -> bool:
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in _signature(model, method))
+
+
+def parameters_of(model: nn.Module, method: str = "__call__") -> list[inspect.Parameter]:
+    listed = _signature(model, method)
     named = [p for p in listed if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     return named or [inspect.Parameter("input", inspect.Parameter.POSITIONAL_ONLY)] * bool(listed)
 
@@ -362,6 +375,7 @@ def parameters_of(model: nn.Module, method: str = "__call__") -> list[inspect.Pa
 def as_call(parameters: list[inspect.Parameter], values: Mapping[str, Any], method: str = "__call__") -> Call:
     leading = list(itertools.takewhile(lambda p: p.name in values and p.kind is not p.KEYWORD_ONLY, parameters))
     rest = {p.name: values[p.name] for p in parameters[len(leading) :] if p.name in values}
+    rest |= {name: value for name, value in values.items() if all(p.name != name for p in parameters)}
     return Call(tuple(values[p.name] for p in leading), rest, method)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from normaudit.project.files import DOCUMENT_SUFFIXES
 from normaudit.project.index import Project
 from normaudit.project.outline import last_name
 
@@ -21,7 +22,9 @@ def example_arguments(project: Project, name: str) -> Arguments:
 
 
 def _snippets(project: Project, name: str) -> Iterator[str]:
-    for path in (path for path in project.files if path.suffix == ".md" and f"{name}(" in project.text(path)):
+    for path in (
+        path for path in project.files if path.suffix in DOCUMENT_SUFFIXES and f"{name}(" in project.text(path)
+    ):
         yield from re.findall(r"(?ms)^```[^\n]*\n(.*?)^```", project.text(path))
     yield from (outline.text for outline in project.readable if f"{name}(" in outline.code)
 

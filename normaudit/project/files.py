@@ -21,7 +21,9 @@ MAX_FILES = 200_000
 SOURCE_SUFFIXES = (".py", ".ipynb")
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 _ROOT_MARKERS = (".git", "pyproject.toml", "setup.py", "setup.cfg", "normaudit.toml")
-_KEPT = (*SOURCE_SUFFIXES, *CONFIG_SUFFIXES, ".sh", ".md")
+SHELL_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
+DOCUMENT_SUFFIXES = (".md", ".MD", ".rst")
+_KEPT = (*SOURCE_SUFFIXES, *CONFIG_SUFFIXES, *SHELL_SUFFIXES, *DOCUMENT_SUFFIXES)
 _NEVER_SOURCE = {"__pycache__", "node_modules", "site-packages"}
 
 

@@ -14,7 +14,14 @@ from os.path import commonpath
 from pathlib import Path
 
 from normaudit.findings import AuditError
-from normaudit.project.files import CONFIG_SUFFIXES, MAX_SOURCE_BYTES, SOURCE_SUFFIXES, list_files
+from normaudit.project.files import (
+    CONFIG_SUFFIXES,
+    DOCUMENT_SUFFIXES,
+    MAX_SOURCE_BYTES,
+    SHELL_SUFFIXES,
+    SOURCE_SUFFIXES,
+    list_files,
+)
 from normaudit.project.outline import Outline
 
 _NOT_TRAINING = re.compile(
@@ -132,7 +139,8 @@ class Project:
     def is_training_script(self, path: Path) -> bool:
         try:
             outline = self.outline(path)
-            by_config = "train" in path.stem and outline.loads_by_name
+            reached = filter(self.is_readable, self.closure(path)) if "train" in path.stem else ()
+            by_config = any(self.outline(other).loads_by_name for other in reached)
             trains = outline.is_script and (by_config or any(self.outline(p).trains for p in self._driven_by(path)))
             return trains and not self._is_for_another_framework(path)
         except AuditError:
@@ -215,8 +223,12 @@ class Project:
         return 1 / self._documented_names.get(path.name, math.inf)
 
     @cached_property
+    def _documents(self) -> list[Path]:
+        return [path for path in self.files if path.suffix in (*SHELL_SUFFIXES, *DOCUMENT_SUFFIXES)]
+
+    @cached_property
     def _documented_names(self) -> dict[str, int]:
-        documents = sorted((path for path in self.files if path.suffix in (".sh", ".md")), key=lambda p: len(p.parts))
+        documents = sorted(self._documents, key=lambda p: len(p.parts))
         names = (
             name for path in documents for name in re.findall(r"[\w.-]+\.(?:ya?ml|json|toml|py)\b", self.text(path))
         )
@@ -265,9 +277,17 @@ class Project:
         ranked_scripts = [
             script for rank, (score, script) in enumerate(ranked[:_MAX_SCRIPTS]) if not rank or all(score[:2])
         ]
+        ranked_scripts = list(dict.fromkeys(map(self._launcher_of, ranked_scripts)))
         # A model file's own `__main__` is usually a smoke test, unless it has an optimizer.
         is_real = bool(own) and bool(re.search(r"\.step\(|\.fit\(|Trainer|LightningCLI", self.outline(file).code))
         return own + ranked_scripts if is_real else ranked_scripts + own
+
+    def _launcher_of(self, script: Path) -> Path:
+        """The script that the docs run in its place, if it takes no flags and that one imports it."""
+        if self.has_flags(script) or self.launch_commands(script):
+            return script
+        launchers = (s for s in self.training_scripts if script in self.imported_by(s) and self.launch_commands(s))
+        return min((s for s in launchers if not self.only_evaluates(s)), key=lambda s: len(s.stem), default=script)
 
     def mentions(self, script: Path, file: Path, name: str) -> bool:
         """Whether a script imports `file`, and it or another file that it imports has the name."""
@@ -296,10 +316,10 @@ class Project:
         return script.parent.parent if script.parent != self.root else self.root
 
     def launch_commands(self, script: Path) -> list[tuple[Path, int, list[str]]]:
-        """The lines of shell scripts and READMEs that run a script, split into words."""
+        """The lines of shell scripts and READMEs that have a script train, split into words."""
         commands = []
-        documents = (p for p in self.files if p.suffix in (".sh", ".md") and script.stem in self.text(p))
-        for path in sorted(documents, key=lambda p: (nearness(p, script), p.suffix == ".sh"), reverse=True):
+        documents = (path for path in self._documents if script.stem in self.text(path))
+        for path in sorted(documents, key=lambda p: (nearness(p, script), p.suffix in SHELL_SUFFIXES), reverse=True):
             text = self.text(path)
             for match in re.finditer(
                 r"\b(?:python[\d.]*|torchrun|accelerate|deepspeed) (?:\\ *\n(?: *#.*\n)*|[^\n`])*", text
@@ -313,7 +333,7 @@ class Project:
                 files += [word.lstrip("./") for word in words if word.endswith(".py")][:1]
                 if any(self._is_named_by(script, name, path) for name in files):
                     commands.append((path, text.count("\n", 0, match.start()) + 1, words))
-        return commands
+        return [command for command in commands if not _only_evaluates(command[2])] or commands
 
     def _is_named_by(self, script: Path, name: str, document: Path) -> bool:
         """A package may list a folder beside it as one of its own, so a name that leads nowhere may lose its head."""
@@ -336,6 +356,12 @@ class Project:
     def package_folders(self, files: Iterable[Path]) -> list[Path]:
         """Scripts inside a package often import their siblings as if it were not one. These go last on sys.path."""
         return [folder for file in files for folder in file.parents if folder.is_relative_to(self.root)]
+
+
+def _only_evaluates(command: list[str]) -> bool:
+    """It throws a switch such as `--evaluate` or `--test-only`."""
+    switches = (word for word, following in zip(command, [*command[1:], "-"]) if following.startswith("-"))
+    return any(word.startswith("--") and _EVALUATES.match(word[2:]) and "=" not in word for word in switches)
 
 
 def _with_variables(command: str, before: str) -> str:

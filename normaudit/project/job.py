@@ -10,7 +10,7 @@ from pathlib import Path
 from normaudit.findings import Fact, Gap, Location
 from normaudit.options import Options
 from normaudit.project.candidates import Candidate
-from normaudit.project.files import CONFIG_SUFFIXES
+from normaudit.project.files import CONFIG_SUFFIXES, SHELL_SUFFIXES
 from normaudit.project.index import Project, nearness
 
 
@@ -33,7 +33,7 @@ class Steering:
 
     @property
     def is_scripted(self) -> bool:
-        return self.documented_at is not None and self.documented_at.file.endswith(".sh")
+        return self.documented_at is not None and self.documented_at.file.endswith(SHELL_SUFFIXES)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import signal
 import sys
 import tempfile
 import time
+import warnings
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -113,7 +114,10 @@ def _import_shared_libraries(jobs: deque[tuple[Job, Project]]) -> None:
         uses |= heavy | {name for name in imports if name.split(".")[0] in heavy and len(jobs) > cores()}
     os.environ["HF_HUB_OFFLINE"] = "1"
     for name in sorted(uses):
-        with contextlib.suppress(Exception):  # the worker that needs it will say why
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.suppress(Exception),
+        ):  # the worker that needs it will say why
             pkgutil.resolve_name(name)
 
 

@@ -155,7 +155,17 @@ class Example:
         return typed.to(like.device)
 
     def take(self, rows: Tensor) -> Example:
-        return self.map(lambda t, dim: t if dim is None else t.index_select(dim, rows.to(t.device)))
+        def picked(value: Any) -> Any:
+            """A list with a dict for each sample, as a detector's targets are."""
+            is_listed = type(value) is list and len(value) == self.batch and isinstance(value[0], Mapping)
+            return [value[row] for row in rows.tolist()] if is_listed else value
+
+        def pick(call: Call) -> Call:
+            kwargs = {name: picked(value) for name, value in call.kwargs.items()}
+            return replace(call, args=tuple(map(picked, call.args)), kwargs=kwargs)
+
+        taken = self.map(lambda t, dim: t if dim is None else t.index_select(dim, rows.to(t.device)))
+        return replace(taken, calls=tuple(map(pick, taken.calls)))
 
     def resized(self, batch: int) -> Example:
         """The same kind of data for another batch size. Call it under `seeded`."""
