@@ -118,6 +118,10 @@ class Cluster:
         def into_tensor(output_tensor: Tensor, input_tensor: Tensor, *args: Any, **kwargs: Any) -> None:
             output_tensor.copy_(torch.cat([input_tensor.detach()] * self.count).view(output_tensor.shape))
 
+        def all_reduce(tensor: Tensor, op: Any = dist.ReduceOp.SUM, *args: Any, **kwargs: Any) -> None:
+            if op == dist.ReduceOp.SUM and isinstance(tensor, Tensor) and self.is_several:
+                tensor.data.mul_(self.count)  # as if every rank held the same
+
         fakes: dict[str, Callable[..., Any]] = {
             "init_process_group": start,
             "is_initialized": lambda: self.initialized,
@@ -126,12 +130,10 @@ class Cluster:
             "get_node_local_rank": returning(0),
             "get_backend": returning("nccl"),
             "all_gather": all_gather,
+            "all_reduce": all_reduce,
             "all_gather_into_tensor": into_tensor,
         }
-        quiet = (
-            "barrier broadcast all_reduce reduce destroy_process_group new_group "
-            "broadcast_object_list all_gather_object"
-        )
+        quiet = "barrier broadcast reduce destroy_process_group new_group broadcast_object_list all_gather_object"
         for name, fake in (fakes | dict.fromkeys(quiet.split(), returning(None))).items():
             patches.for_users(dist, name, fake)
         patches.for_users(differentiable, "all_gather", lambda tensor, *args, **kwargs: (tensor,) * self.count)

@@ -52,18 +52,11 @@ def follow_placeholders[Node: ast.AST](tree: Node) -> Node:
                 node.func, node.args = _at(node.func, _runtime("converted")), [node.func, *node.args]
             elif node.func.id == "range" and node.args and not isinstance(node.args[-1], ast.Constant | ast.Starred):
                 node.args[-1] = _at(node.args[-1], _call("count", node.args[-1]))
-    return _Fractions().visit(tree)
-
-
-class _Fractions(ast.NodeTransformer):
-    """Python's floats take a placeholder on their right for a plain number, so that what comes of it looks real."""
-
-    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
-        self.generic_visit(node)
-        scales = isinstance(node.op, ast.Mult) and type(getattr(node.left, "value", None)) is float
-        if isinstance(node.right, ast.Constant) or not (scales or isinstance(node.op, ast.Div)):
-            return node
-        return _at(node, _call("scaled" if scales else "divided", node.left, node.right))
+        elif isinstance(node, ast.BinOp) and not isinstance(node.right, ast.Constant):
+            scales = isinstance(node.op, ast.Mult) and type(getattr(node.left, "value", None)) is float
+            if scales or isinstance(node.op, ast.Div):
+                node.left = _at(node.left, _call("operand", node.left))
+    return tree
 
 
 def guarded_lines(tree: ast.Module) -> list[tuple[int, int, frozenset[str]]]:

@@ -214,6 +214,20 @@ for _name, _kind in itertools.product("add sub mul floordiv truediv mod pow".spl
     setattr(_kind, f"__r{_name}__", _arithmetic(getattr(operator, _name), True))
 
 
+class WaryFloat(float):
+    """A plain float takes a placeholder on its right for a number, so that what comes of it looks real."""
+
+    def __mul__(self, other: Any) -> Any:
+        return float(self) * _as_float(other)
+
+    def __truediv__(self, other: Any) -> Any:
+        return float(self) / _as_float(other)
+
+
+def _as_float(value: Any) -> Any:
+    return PlaceholderFloat(value, value._gap) if isinstance(value, Placeholder) else value
+
+
 def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Placeholder, Any], Any]:
     def method(self: Placeholder, other: Any) -> Any:
         if not isinstance(other, int | float):

@@ -8,6 +8,8 @@ import copy
 import dataclasses
 import importlib.machinery
 import linecache
+import marshal
+import re
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -21,7 +23,7 @@ from torch import Tensor, nn
 from normaudit.dryrun.init_tests import InitTests, note_init_tests
 from normaudit.dryrun.instrument import RUNTIME, guarded_lines, instrument, note_coverage
 from normaudit.dryrun.loops import ENDLESS, Loops, Turn, note_members
-from normaudit.dryrun.placeholders import Placeholder, PlaceholderFloat, UnstatedCount, placeholder_for
+from normaudit.dryrun.placeholders import Placeholder, PlaceholderFloat, UnstatedCount, WaryFloat, placeholder_for
 from normaudit.dryrun.retry import call_with_placeholders
 from normaudit.dryrun.skips import ABOUT_PLACEHOLDERS, Skips, gap_for
 from normaudit.findings import AuditError, Evidence, Gap
@@ -58,6 +60,7 @@ class Runtime:
         self.failures = 0
         self.errors_seen: list[AuditError] = []
         self.executed: list[Path] = []
+        self.compiled: dict[object, bytes] = {}  # may be given what earlier workers compiled
         self.init_tests = InitTests()
         self._periodic: set[object] = set()
         self.covers = False
@@ -89,14 +92,24 @@ class Runtime:
         source = read_source(path, self.overlay.get(str(path)))
         # A notebook's or an edited file's code is not what lies on disk.
         linecache.cache[str(path)] = len(source), None, [f"{line}\n" for line in source.split("\n")], str(path)
-        tree = parse(path, source)
         self.skips.code.sources[str(path)] = source
-        self._guarded[str(path)] = guarded_lines(tree)
-        watched = {name for file, name in self.watched if file == path}
+        watched = frozenset(
+            name for file, name in self.watched if file == path and re.search(rf"def\s+{name}\b", source)
+        )
+        key = path, hash(source), watched, self.covers
+        if key not in self.compiled:
+            self.compiled[key] = self._instrumented(path, source, watched)
+        code: types.CodeType
+        code, self._guarded[str(path)] = marshal.loads(self.compiled[key])
+        return code
+
+    def _instrumented(self, path: Path, source: str, watched: Collection[str]) -> bytes:
+        tree = parse(path, source)
+        guarded = guarded_lines(tree)
         tree = note_init_tests(tree)
         tree = note_coverage(tree, str(path)) if self.covers else tree
         flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if path.suffix == ".ipynb" else 0
-        return compile(instrument(tree, watched), str(path), "exec", flags, dont_inherit=True)
+        return marshal.dumps((compile(instrument(tree, watched), str(path), "exec", flags, dont_inherit=True), guarded))
 
     @property
     def in_model(self) -> bool:
@@ -227,13 +240,9 @@ class Runtime:
         return UnstatedCount() if is_unstated and function is int else result
 
     @staticmethod
-    def scaled(left: Any, right: Any) -> Any:
-        return right * left if type(right) is Placeholder else left * right
-
-    @staticmethod
-    def divided(left: Any, right: Any) -> Any:
-        is_lost = isinstance(right, Placeholder) and isinstance(left, float)
-        return left / (PlaceholderFloat(right, right._gap) if is_lost else right)
+    def operand(value: Any) -> Any:
+        """The left side of a division or a product."""
+        return WaryFloat(value) if type(value) is float else value
 
     def among(self, value: Any, container: Any) -> Any:
         """The right side of `value in container`."""

@@ -48,6 +48,7 @@ class Shadow:
         self.root = os.path.join(scratch, "shadow")
         self.is_empty = True
         self.open_folders: dict[int, str] = {}
+        self._folders: set[str] = set()  # known to be no links, since every import passes through them
         self._logical: dict[str, str] = {}  # of the working folder
         self._originals: dict[str, str | None] = {}  # where a moved path came from; None for a removed one
 
@@ -74,7 +75,7 @@ class Shadow:
                 raise self._missing(os.path.join(done, waiting[-1]))
             step = os.path.normpath(os.path.join(done, waiting.pop()))
             # The links in /proc lead to pipes and deleted files, which have no path.
-            if (waiting or follow) and not is_within(step, "/proc") and stat.S_ISLNK(_mode(self.locate(step))):
+            if (waiting or follow) and not is_within(step, "/proc") and self._is_link(step):
                 if (links := links + 1) > _MAX_LINKS:
                     raise _error(errno.ELOOP, name)
                 drive, name = os.path.splitdrive(os.path.join(done, real.readlink(self.locate(step))))
@@ -82,6 +83,14 @@ class Shadow:
             else:
                 done = step
         return done
+
+    def _is_link(self, path: str) -> bool:
+        if path in self._folders:
+            return False
+        mode = _mode(self.locate(path))
+        if stat.S_ISDIR(mode):
+            self._folders.add(path)
+        return stat.S_ISLNK(mode)
 
     def locate(self, path: str) -> str:
         """Where a logical path is read. A real folder stands for itself, since C extensions see only real ones."""
@@ -169,6 +178,7 @@ class Shadow:
             real.unlink(source)
 
     def _move_originals(self, source: str, target: str | None) -> None:
+        self._folders.clear()
         moved = {path: self._original(path) for path in (source, *self._originals) if is_within(path, source)}
         for path, original in moved.items():
             self._originals.pop(path, None)

@@ -113,7 +113,8 @@ class Search:
                 return trace
         trace = (run or self._run)(example)
         products = (op.numel * op.inputs[0].shape[-1] for op in trace.of(Kind.PRODUCT) if op.inputs[0].shape)
-        self.work += cost(trace) + sum(products) + _OVERHEAD * len(trace.ops)
+        weights = (30 * op.weight.numel for op in trace.layers if op.weight)  # which a small input must still read
+        self.work += cost(trace) + sum(products) + sum(weights) + _OVERHEAD * len(trace.ops)
         return trace
 
     def _first_guess(self, as_stated: bool = False) -> Guess:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -38,9 +39,11 @@ def stuck_weights(model: nn.Module, example: Example, unit_dims: dict[str, int |
             grads = gradients(model, example, strict=True)
             before = (len(waiting), len(learnt))
             for name, grad in grads.items():
-                if size := float(grad.double().square().mean().sqrt()):
+                if grad.numel() and (largest := torch.linalg.vector_norm(grad, math.inf)):
                     learnt.add(name)
-                    parameters[name].data = parameters[name].data - (grad.double() * (0.01 / size)).to(grad.dtype)
+                    step_down = grad / largest  # so that its square cannot underflow
+                    step_down *= -0.01 * grad.numel() ** 0.5 / torch.linalg.vector_norm(step_down)
+                    parameters[name].data = step_down.add_(parameters[name].data)
             waiting = {
                 n: dim
                 for n, dim in waiting.items()

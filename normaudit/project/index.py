@@ -40,6 +40,7 @@ class Project:
         self._imported: dict[Path, set[Path]] = {}
         self._closures: dict[Path, set[Path]] = {}
         self._texts: dict[Path, str] = {}
+        self.compiled: dict[object, bytes] = {}  # by dry runs, for the next ones
 
     @cached_property
     def files(self) -> list[Path]:
@@ -146,10 +147,13 @@ class Project:
         except AuditError:
             return False
 
+    def uses_another_framework(self, path: Path) -> bool:
+        """Its own imports name one, and not torch."""
+        return _is_other_framework(self.outline(path).imports)
+
     def _is_for_another_framework(self, script: Path) -> bool:
         outlines = [self.outline(path) for path in self.closure(script) if self.is_readable(path)]
-        packages = {name.split(".")[0] for outline in outlines for name in outline.imports}
-        return not packages.isdisjoint(_OTHER_FRAMEWORKS) and not any(map(_USES_TORCH.search, packages))
+        return _is_other_framework(name for outline in outlines for name in outline.imports)
 
     def only_evaluates(self, script: Path) -> bool:
         """It imports the training code, but its name and its own code say that it does not run it."""
@@ -356,6 +360,11 @@ class Project:
     def package_folders(self, files: Iterable[Path]) -> list[Path]:
         """Scripts inside a package often import their siblings as if it were not one. These go last on sys.path."""
         return [folder for file in files for folder in file.parents if folder.is_relative_to(self.root)]
+
+
+def _is_other_framework(imports: Iterable[str]) -> bool:
+    packages = {name.split(".")[0] for name in imports}
+    return not packages.isdisjoint(_OTHER_FRAMEWORKS) and not any(map(_USES_TORCH.search, packages))
 
 
 def _only_evaluates(command: list[str]) -> bool:

@@ -69,6 +69,7 @@ class DryRun:
         self.checkpoints = Checkpoints(self.runtime, self.snapshots, job.outdated)
         self._called: set[nn.Module] = set()
         self.runtime.covers = job.transcribe
+        self.runtime.compiled |= project.compiled
         self.modules: list[nn.Module] = []  # all that the script builds, if it is transcribed
 
     def run(self) -> None:

@@ -29,6 +29,13 @@ class Called:
 
 
 @dataclass(frozen=True)
+class Compiled:
+    """Instrumented code, which later workers need not make again."""
+
+    code: Mapping[object, bytes]
+
+
+@dataclass(frozen=True)
 class Progress:
     text: str
 
@@ -78,4 +85,4 @@ class Crashed:
     reason: str
 
 
-Message = Busy | Called | Progress | Settled | ScriptEnded | Transcribed | Stopped | Done | Crashed
+Message = Busy | Called | Compiled | Progress | Settled | ScriptEnded | Transcribed | Stopped | Done | Crashed

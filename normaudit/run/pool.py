@@ -22,10 +22,11 @@ from typing import Any
 from normaudit.project.candidates import Candidate
 from normaudit.project.index import Project
 from normaudit.project.job import Job
-from normaudit.run.messages import Busy, Called, Crashed, Done, Message, Progress, Settled
+from normaudit.run.messages import Busy, Called, Compiled, Crashed, Done, Message, Progress, Settled
 
 _POLL_SECONDS = 0.25
 _HEAVY_LIBRARIES = ("torchvision", "timm", "transformers", "lightning", "pytorch_lightning", "diffusers")
+_SLOW_TO_IMPORT = ("pandas", "scipy", "sklearn", "cv2", "einops", "torch_geometric")  # for each of many workers
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Limits:
 @dataclass(eq=False)
 class Running:
     job: Job
+    project: Project
     process: Any
     pipe: Connection
     scratch: str
@@ -88,7 +90,7 @@ def run_jobs(
                 process = context.Process(target=work, args=arguments)
                 process.start()
                 writer.close()
-                running[reader] = Running(job, process, reader, scratch)
+                running[reader] = Running(job, project, process, reader, scratch)
             ready = wait(list(running), _POLL_SECONDS)
             for worker in list(running.values()):
                 message = _receive(worker) if worker.pipe in ready else _over_limit(worker, limits)
@@ -109,7 +111,8 @@ def _import_shared_libraries(jobs: deque[tuple[Job, Project]]) -> None:
         imports = {name for file in files if project.is_readable(file) for name in project.outline(file).imports}
         names = {name.split(".")[0] for name in imports}
         names |= {candidate.module.split(".")[0] for candidate in job.wanted if candidate.module}
-        heavy = {name for name in _HEAVY_LIBRARIES if name in names and not project.resolve(name, project.root / "_")}
+        shared = _HEAVY_LIBRARIES + _SLOW_TO_IMPORT * (len(jobs) > cores())
+        heavy = {name for name in shared if name in names and not project.resolve(name, project.root / "_")}
         # Some load each part when it is first asked for, which several workers would each do again.
         uses |= heavy | {name for name in imports if name.split(".")[0] in heavy and len(jobs) > cores()}
     os.environ["HF_HUB_OFFLINE"] = "1"
@@ -136,6 +139,8 @@ def _receive(worker: Running) -> Message:
         worker.busy_with = message.candidate
     elif isinstance(message, Called):
         worker.calls = message.count
+    elif isinstance(message, Compiled):
+        worker.project.compiled |= message.code
     elif isinstance(message, Progress | Settled):  # the next stage of a profile or fix, or the next model of one name
         worker.spent[worker.busy_with] = 0
     return message

@@ -107,7 +107,8 @@ def _add_folder(targets: Targets, folder: Path, excluded: Callable[[Path], bool]
     for path in dict.fromkeys(p.resolve() for p in inside if not project.is_test_file(p, folder) and not excluded(p)):
         try:
             outline = project.outline(path)
-            if _MAY_DEFINE_MODELS.search(outline.text) or project.is_training_script(path):
+            may_define = _MAY_DEFINE_MODELS.search(outline.text) and not project.uses_another_framework(path)
+            if may_define or project.is_training_script(path):
                 found += finder.candidates(path)
                 trains = project.is_training_script(path) and not project.only_evaluates(path)
                 if trains or finder.has_model_variable(path):

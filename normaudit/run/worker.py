@@ -28,7 +28,7 @@ from normaudit.project.candidates import Candidate
 from normaudit.project.index import Project
 from normaudit.project.job import Job
 from normaudit.run.dry_run import DryRun
-from normaudit.run.messages import Done, Progress, Settled, Stopped, Transcribed
+from normaudit.run.messages import Compiled, Done, Progress, Settled, Stopped, Transcribed
 from normaudit.run.real_worker import run_for_real
 from normaudit.run.subjects import Subjects
 from normaudit.trace import frames
@@ -95,6 +95,9 @@ def work(
     dry_run = DryRun(job, project, pipe.send, may_use_gpu)
     try:
         dry_run.run()
+        pipe.send(
+            Compiled({key: code for key, code in dry_run.runtime.compiled.items() if key not in project.compiled})
+        )
         if os.environ.get("NORMAUDIT_DEBUG"):
             print(job.script, *dry_run.runtime.errors_seen, sep="\n  skipped ", file=sys.stderr, flush=True)
         if job.transcribe:
