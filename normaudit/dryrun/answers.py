@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
@@ -28,11 +28,13 @@ from normaudit.trace import frames
 from normaudit.trace.example import Call, Example, map_outputs, outputs_in, tensors_in
 from normaudit.trace.graph import Op, Trace
 from normaudit.trace.objective import Negatives, find_negatives
+from normaudit.trace.queries import descends
 from normaudit.trace.recorder import record
 from normaudit.trace.table import Kind
 from normaudit.trace.unseen import gap_in, holds_placeholder
 
 _MAX_SAMPLER_CALLS = 8
+_MAX_UNSIZED = 16
 _MAX_OUTPUT_VALUES = 8_000_000
 _MAX_SHARED_VALUES = 50_000_000  # in an output whose rows are all one in memory
 _KEPT_EXAMPLES = 2  # for each kind of call from one line
@@ -85,6 +87,7 @@ class Answers:
         self.placeholder_sizes, self.on_gpu = placeholder_sizes, on_gpu
         self._runs: dict[Any, _SmallRun] = {}
         self._kept: Counter[object] = Counter()
+        self._unsized: deque[ModelCall] = deque(maxlen=_MAX_UNSIZED)
 
     def __call__(self, event: ModelCall, call: Call, run: Callable[[], Any]) -> Answer:
         module, given = event.module, [call.args, call.kwargs]
@@ -98,14 +101,16 @@ class Answers:
         event.state = self.snapshots.take(event)
         if small.trace.error is not None:
             event.error = frames.describe(small.trace.error)
-            event.rows = None if lacking or self._is_made_up(event.rows, drawn) else event.rows
+            event.rows = None if lacking or self._is_made_up(event, event.rows, drawn) else event.rows
             return Answer(self._placeholder(event, gap_in(given) or _gap_for(event.error)))
         self._describe(event, example, small, drawn)
         loader = event.loader or (drawn and drawn.loader)
         rows = event.rows or (loader and loader.batch_size) or small.example.batch
         if not small.example.guessed and not event.rows and not example.unbatched:
             rows = replace(example, axis=small.example.axis).batch
-        if small.example.guessed and event.grad_enabled and (event.rows or (loader and loader.batch_size)):
+        is_sized = bool(event.rows or (loader and loader.batch_size))
+        self._unsized += [event] * (small.example.guessed and not is_sized)
+        if small.example.guessed and event.grad_enabled and is_sized:
             self._lend(module, call, small.example, rows)
         sources = [*tensors_in(given), *module.parameters()]
         return Answer(_as_if_full(small, rows, sources), small.trace.outputs)
@@ -142,10 +147,13 @@ class Answers:
         elif example.unbatched:
             event.rows = example.rows
         elif event.rows:
-            event.rows = None if self._is_made_up(example.batch, drawn) else example.batch
+            event.rows = None if self._is_made_up(event, example.batch, drawn) else example.batch
 
-    def _is_made_up(self, rows: int | None, drawn: BatchDrawn | None) -> bool:
-        """Whether a number of rows may come from a placeholder's size."""
+    def _is_made_up(self, event: ModelCall, rows: int | None, drawn: BatchDrawn | None) -> bool:
+        """Whether a number of rows may come from a placeholder's size, or from an answer to a call that had none."""
+        answers = [output for call in self._unsized for output in call.outputs]
+        if any(descends(op, output) for op in event.inputs if op.from_input for output in answers):
+            return True
         is_multiple = bool(rows and self.runtime.loops.failures and rows % SIZE == 0)
         is_suspect = rows in self.placeholder_sizes or is_multiple or (rows == 1 and Placeholder.was_walked)
         return is_suspect and not (drawn and views_in(rows, drawn.samples))

@@ -63,6 +63,12 @@ class ModelFinder:
         named = {name for name in self.makers(candidate.file) if self._is_named(candidate.file, name)}
         return bool(named) and candidate.name not in named
 
+    def is_for_users_only(self, candidate: Candidate) -> bool:
+        """Whether it is a factory that no training script can reach, as those of a `hubconf.py` are."""
+        project, file = self.project, candidate.file
+        is_factory = isinstance(project.outline(file).definitions.get(candidate.name), Function)
+        return is_factory and not any(file in project.closure(script) for script in project.training_scripts)
+
     def _is_named(self, file: Path, name: str) -> bool:
         project, outline = self.project, self.project.outline(file)
         word = re.compile(rf"\b{name}\b")

@@ -6,6 +6,7 @@ import ast
 import json
 import os
 import subprocess
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import decode_source
@@ -118,7 +119,8 @@ def read_source(path: Path, data: bytes | None = None) -> str:
 
 def parse(path: Path, text: str | bytes) -> ast.Module:
     try:
-        return ast.parse(text, str(path))
+        with warnings.catch_warnings(action="ignore"):  # about the user's escapes, in files that they did not name
+            return ast.parse(text, str(path))
     except (SyntaxError, ValueError) as error:
         line = getattr(error, "lineno", None) or 1
         raise AuditError(f"SyntaxError: {getattr(error, 'msg', error)}", Location(str(path), line)) from None

@@ -67,7 +67,8 @@ def is_unused(outcome: Outcome, outcomes: list[Outcome], targets: Targets) -> bo
     idle = set(project.scripts_for(candidate.file, candidate.name)) - {o.job.script for o in outcomes if o.result}
     if any(project.mentions(script, candidate.file, candidate.name) for script in idle):
         return False  # that script broke down before it built anything
-    return candidate.needs_arguments or targets.finder(candidate.file).is_leftover(candidate)
+    finder = targets.finder(candidate.file)
+    return candidate.needs_arguments or finder.is_leftover(candidate) or finder.is_for_users_only(candidate)
 
 
 def without_repeats(
