@@ -39,7 +39,8 @@ class Cluster:
     def note_wrapped(
         self, kind: str, module: nn.Module, devices: int | None = None, splits: bool = False, fills: bool = False
     ) -> None:
-        self.log.append(Wrapped(kind, module, frames.user_location(sys._getframe(1)), devices, splits, fills))
+        if isinstance(module, nn.Module):
+            self.log.append(Wrapped(kind, module, frames.user_location(sys._getframe(1)), devices, splits, fills))
 
     @property
     def count(self) -> int:

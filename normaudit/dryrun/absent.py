@@ -57,7 +57,7 @@ def call_placeholder(runtime: Runtime, function: Placeholder, args: tuple[Any, .
     result = function._derived(function._path)
     result._gap = result._gap or gap_in([args, kwargs])
     result._loader = result._loader or next((p._loader for p in placeholders_in([args, kwargs]) if p._loader), None)
-    if name in ("view", "reshape") and len(args) > 1 and type(first) is int and first > 0 and not runtime.in_model:
+    if name in ("view", "reshape") and len(args) > 1 and type(first) is int and first > 1 and not runtime.in_model:
         # Absent data that the script cuts into rows itself is as good as a loader.
         result._loader = LoaderMade(first, frames.user_location(sys._getframe(1)))
         runtime.observer.log.append(BatchDrawn(result._loader, None))

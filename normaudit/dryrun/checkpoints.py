@@ -31,6 +31,7 @@ from normaudit.trace.patching import Patches, returning
 
 _MAX_LOADED_BYTES = 200_000_000
 DOWNLOAD = "published weights"
+_HUB_KEYWORDS = ("source", "trust_repo", "force_reload", "verbose", "skip_validation")
 _RECEIPT = b"normaudit checkpoint "
 
 
@@ -84,6 +85,13 @@ def _note_load(parameters: Iterable[Tensor], site: Site | None) -> None:
     """Only for what an init may undo. Values that are at hand are judged as they are."""
     for parameter in parameters:
         note_init(parameter, replace(init_of(parameter) or Init("copy"), loaded_by=site, replaced=None))
+
+
+def _in_hub_cache(repository: str) -> str | None:
+    """The folder that `torch.hub.load` has fetched `owner/name:ref` into."""
+    name, _, ref = repository.partition(":")
+    stems = (f"{name}/{branch}".replace("/", "_") for branch in ([ref] if ref else ["main", "master"]))
+    return next(filter(os.path.isdir, (os.path.join(torch.hub.get_dir(), stem) for stem in stems)), None)
 
 
 def _copied(contents: Any) -> Any:
@@ -195,8 +203,12 @@ class Checkpoints:
                 self._saved.append(map_tensors(self.snapshots.frozen_copy, obj))
 
         def hub_load(repo_or_dir: str, model: str, *args: Any, **kwargs: Any) -> Any:
-            if not repo_or_dir.startswith("pytorch/vision"):
-                raise ImportError(f"a scan does not download {repo_or_dir} from torch.hub")
+            if not str(repo_or_dir).startswith("pytorch/vision"):
+                folder = repo_or_dir if kwargs.get("source") == "local" else _in_hub_cache(repo_or_dir)
+                if folder is None:
+                    raise ConnectionError(f"{repo_or_dir} is not in torch.hub's cache")
+                settings = {name: value for name, value in kwargs.items() if name not in _HUB_KEYWORDS}
+                return torch.hub._load_local(folder, model, *args, **settings)
             import torchvision
 
             return torchvision.models.get_model_builder(model)(*args, **kwargs)

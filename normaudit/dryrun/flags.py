@@ -16,6 +16,7 @@ from typing import Any
 from normaudit.dryrun.placeholders import Placeholder, placeholder_for
 from normaudit.dryrun.runtime import Finished
 from normaudit.findings import AuditError, Evidence, Fact, Gap, relative_path
+from normaudit.project.index import ANY_MODEL
 from normaudit.project.job import Steering
 from normaudit.trace import frames
 from normaudit.trace.patching import Patches, returning
@@ -197,7 +198,8 @@ def _picking(action: argparse.Action, name: str, alternatives: Mapping[str, str]
     if not (isinstance(default, str) and re.search("model|arch|net|type", action.dest)):
         return None
     is_sibling = not default.islower() and default != name and default.lower() in (*alternatives, name.lower())
-    return alternatives.get(default, name if is_sibling else None)
+    registered = alternatives.get(ANY_MODEL) if action.dest in ("model", "arch") else None
+    return alternatives.get(default, name if is_sibling else registered)
 
 
 def _split(words: tuple[str, ...]) -> list[str]:

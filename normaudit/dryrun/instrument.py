@@ -50,8 +50,11 @@ def follow_placeholders[Node: ast.AST](tree: Node) -> Node:
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
             if node.func.id in ("int", "float", "len", "round") and len(node.args) == 1:
                 node.func, node.args = _at(node.func, _runtime("converted")), [node.func, *node.args]
-            elif node.func.id == "range" and node.args and not isinstance(node.args[-1], ast.Constant | ast.Starred):
-                node.args[-1] = _at(node.args[-1], _call("count", node.args[-1]))
+            elif node.func.id == "range":
+                for position, bound in enumerate(node.args):
+                    is_start = position == 0 and len(node.args) > 1
+                    if not isinstance(bound, ast.Constant | ast.Starred) and (is_start or bound is node.args[-1]):
+                        node.args[position] = _at(bound, _call("start" if is_start else "count", bound))
         elif isinstance(node, ast.BinOp) and not isinstance(node.right, ast.Constant):
             scales = isinstance(node.op, ast.Mult) and type(getattr(node.left, "value", None)) is float
             if scales or isinstance(node.op, ast.Div):
@@ -231,6 +234,8 @@ class _Rewriter:
             for part in node.body:
                 if isinstance(part, ast.AnnAssign) and isinstance(part.value, ast.Call):
                     part.value = _at(part.value, _call("field_default", part.value))
+        # A class of settings may ask git or the environment for one of them.
+        node.body = [self.forgiven(part) if _assigns_a_call(part) else part for part in node.body]
 
     def branch(self, node: ast.If, top: bool) -> list[ast.stmt]:
         choices = _assigned_in_every_branch(node)
@@ -284,6 +289,11 @@ def _counters(loop: ast.While) -> list[str]:
     """The variables that a loop adds 1 to on each turn."""
     steps = (node for node in loop.body if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add))
     return [s.target.id for s in steps if isinstance(s.target, ast.Name) and getattr(s.value, "value", None) == 1]
+
+
+def _assigns_a_call(node: ast.stmt) -> bool:
+    value = node.value if isinstance(node, ast.Assign | ast.AnnAssign) else None
+    return value is not None and any(isinstance(part, ast.Call) for part in ast.walk(value))
 
 
 def _has_computed_argument(call: ast.Call) -> bool:

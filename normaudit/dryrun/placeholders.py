@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Literal
 
 from torch import nn
 
-from normaudit.findings import Gap
+from normaudit.findings import AuditError, Gap
 from normaudit.project.constants import snake_case
 from normaudit.trace.unseen import Unseen
 
@@ -121,7 +121,11 @@ class Placeholder(int, Unseen):
         if any(isinstance(base, type) and issubclass(base, nn.Module) for base in bases):
             return ()
         first = next(base for base in bases if isinstance(base, Placeholder))
-        return () if first is not self else (_MissingModule if _MODULE_BASE.search(self._path) else _MissingBase,)
+        if first is not self:
+            return ()
+        if not _MODULE_BASE.search(self._path):
+            return (_MissingBase,)
+        return (type("Missing", (_MissingModule,), {"_normaudit_absent": self}),)
 
     def get(self, key: Any = None, *default: Any, **named: Any) -> Any:
         return default[0] if default else self[key]
@@ -291,9 +295,23 @@ class _MissingBase:
         return Placeholder(type(self).__name__)
 
 
+class _NotInherited(AuditError, AttributeError):
+    """An attribute that a missing base class may have had."""
+
+
 class _MissingModule(nn.Module):
+    _normaudit_absent: Placeholder
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if (gap := self._normaudit_absent._gap) is None:
+                raise
+            raise _NotInherited(f"the model needs {self._normaudit_absent._path} ({gap.cause}); {gap.remedy}") from None
 
 
 class MissingLayer(nn.Module):

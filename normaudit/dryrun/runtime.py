@@ -264,8 +264,12 @@ class Runtime:
         """The value with which a `while` loop's counter starts a turn."""
         return turn.counter(value) if isinstance(turn, Turn) else value
 
+    def start(self, value: Any) -> Any:
+        """The start of a `range`. One that is absent, as an epoch to resume from is, must not leave it empty."""
+        return 0 if is_placeholder(value) and value._gap and not self.in_model else value
+
     def count(self, value: Any) -> Any:
-        """An argument of `range`."""
+        """The end or step of a `range`."""
         if is_placeholder(value):
             self._note_decision(value, sys._getframe(1), counts=True)
         return value

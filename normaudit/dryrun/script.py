@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import importlib.machinery
+import importlib.util
 import inspect
 import os
 import random
@@ -21,6 +23,7 @@ from normaudit.dryrun.runtime import Runtime
 from normaudit.project.index import Project
 from normaudit.project.job import Job
 from normaudit.project.outline import Outline
+from normaudit.trace import frames
 from normaudit.trace.patching import returning
 
 
@@ -35,7 +38,9 @@ def set_up(job: Job, project: Project) -> dict[str, Any]:
     path = job.script
     files = [candidate.file for candidate in job.wanted if not candidate.module]
     roots = project.import_roots([*([path] if path else []), *files])
-    sys.path[:0] = map(str, dict.fromkeys([*([path.parent] if path else []), *roots]))
+    is_in_package = path is not None and any(name.startswith(".") for name in project.outline(path).imports)
+    sys.path[:0] = map(str, dict.fromkeys([*([path.parent] if path and not is_in_package else []), *roots]))
+    _prefer_own_folders(project, roots)
     sys.path += map(str, project.package_folders(files))
     sys.argv = [str(path or ""), *job.options.script_args]
     if path and not job.options.script_args and "fire" in project.outline(path).imports:
@@ -46,7 +51,8 @@ def set_up(job: Job, project: Project) -> dict[str, Any]:
         return {}
     module = types.ModuleType("__main__" if job.as_main else path.stem)
     module.__file__ = str(path)
-    if any(name.startswith(".") for name in project.outline(path).imports):
+    if is_in_package:
+        sys.path.append(str(path.parent))
         above = (root for root in roots if path.is_relative_to(root) and root != path.parent)
         top = next(above, path.parent.parent)
         sys.path.append(str(top))
@@ -55,6 +61,20 @@ def set_up(job: Job, project: Project) -> dict[str, Any]:
     if path.suffix == ".ipynb":
         vars(module).update(get_ipython=Placeholder("ipython"), display=returning(None))
     return vars(module)
+
+
+def _prefer_own_folders(project: Project, roots: list[Path]) -> None:
+    """A folder with no `__init__.py`, such as `datasets`, loses to an installed package that its authors lacked."""
+    for folder in {path.parent for path in project.sources if path.parent.parent in roots}:
+        if (folder / "__init__.py").exists() or folder.name in sys.modules:
+            continue
+        rival = importlib.machinery.PathFinder.find_spec(folder.name)
+        if rival and rival.origin and not frames.is_users(rival.origin):
+            own = {f"{folder.name}.{path.stem}" for path in project.sources if path.parent == folder}
+            if any(not own.isdisjoint(outline.imports) for outline in project.readable):
+                spec = importlib.machinery.ModuleSpec(folder.name, None, is_package=True)
+                spec.submodule_search_locations = [str(folder)]
+                sys.modules[folder.name] = importlib.util.module_from_spec(spec)
 
 
 def evaluate(code: types.CodeType, scope: dict[str, Any]) -> None:

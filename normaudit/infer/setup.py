@@ -15,6 +15,7 @@ from normaudit.trace.example import Example
 from normaudit.trace.objective import Training
 from normaudit.trace.queries import descends
 
+_MAX_NAMED_BATCH = 8192  # a larger one counts tokens or frames
 Constants = Callable[[], list[Constant]]  # those named like a batch size, in the files that the script read
 
 
@@ -127,7 +128,7 @@ def _from_name(constants: Constants, least: int = 1) -> Batch:
     named = (
         Fact(constant.value, constant.location, note)
         for constant in constants()
-        if constant.value >= least and constant.is_setting
+        if least <= constant.value <= _MAX_NAMED_BATCH and constant.is_setting
     )
     return Batch(next(named, Fact()), is_guess=True)
 

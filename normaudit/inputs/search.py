@@ -38,6 +38,7 @@ _REAL_WORK = 2e10  # after which attempts are hollow
 _OVERHEAD = 3e6  # of recording one op
 _MAX_VALUES = 1_000_000
 _MAX_RANK = 6
+_ABOUT_RANK = re.compile(r"to unpack|number of dim|Dimension out of range|too many indices|\dD\b")
 _MAX_SCORES = 10_000_000  # attention grows with the square of the input
 
 
@@ -78,7 +79,7 @@ class Search:
                 self.axis = 1
                 trace = self._attempt(example := self._example(guess))
             if trace.error is None:
-                narrow, guess = guess, self._with_vocabulary(guess, trace)
+                narrow, guess = guess, self._with_vocabulary(self._shortened(guess, trace), trace)
                 if not collapses(trace) and _keeps_batch(trace):
                     return example if guess == narrow else self._example(guess)
                 if passable is None:
@@ -194,6 +195,16 @@ class Search:
             for slot in sorted(guess, key=lambda s: order.get(s.name, len(order)))
         }
 
+    def _shortened(self, guess: Guess, trace: Trace) -> Guess:
+        """With fewer steps of a sequence or a spectrogram, if it is costly and the model allows."""
+        shape = guess[0].shape if guess and cost(trace) > _REAL_WORK else ()
+        for dim in (dim for dim, size in enumerate(shape) if len(shape) == 2 and size > 2 * STEPS):
+            short = (*shape[:dim], STEPS, *shape[dim + 1 :])
+            shorter = tuple(replace(slot, shape=short) if slot.shape == shape else slot for slot in guess)
+            if not self._attempt(self._example(shorter), partial(record, self.model)).error:
+                return shorter
+        return guess
+
     def _with_vocabulary(self, guess: Guess, trace: Trace) -> Guess:
         ops = self._slot_ops(guess, trace)
 
@@ -220,10 +231,16 @@ class Search:
             if slot.role == "index" and slot.label.startswith(("target", "label")):
                 yield from (_swapped(guess, slot, replace(slot, role=role)) for role in TARGET_ROLES)
         options = [[(slot, new) for new in self._alternatives(slot, failed, message, have, want)] for slot in blamed]
+        later = []
         for old, new in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*options))):
             alike = [slot for slot in guess if (slot.role, slot.shape) == (old.role, old.shape)]
-            yield _swapped(guess, old, new)
+            # Inputs that met without failing are likely to be wrong together.
+            if failed and len(failed.sources) == 1 and reached and set(alike) <= set(blamed):
+                later.append(_swapped(guess, old, new))
+            else:
+                yield _swapped(guess, old, new)
             yield tuple(replace(slot, role=new.role, shape=new.shape) if slot in alike else slot for slot in guess)
+        yield from later
 
     def _restructured(self, guess: Guess, trace: Trace, message: str) -> Iterator[Guess]:
         """Adds what the model asks for by name: a key of a dict argument, or an optional argument."""
@@ -291,6 +308,8 @@ class Search:
             yield from (replace(slot, role=r, shape=(STEPS,) * (r == "tokens")) for r in others.get(slot.role, ()))
             yield from (replace(slot, role="data", shape=shape) for shape in ((), (1,), (want,)))
         shaped = [replace(slot, role="data", shape=shape) for shape in self._usual_shapes(slot)]
+        if _ABOUT_RANK.search(message):
+            shaped.sort(key=lambda other: len(other.shape) == len(slot.shape))
         plain = [replace(slot, role="tokens", shape=shape) for shape in ((STEPS,), (4,), (1,))]
         plain += [replace(slot, role=role, shape=()) for role in ("index", "none", "shared_index")]
         yield from shaped + plain if slot.role == "data" else plain + shaped

@@ -83,6 +83,8 @@ def fitted_shapes(
     if have != want:
         if have in shape:
             yield tuple(want if size == have else size for size in shape)
+        for dim in (dim for dim, size in enumerate(shape) if 0 < abs(size - have) <= 2):  # as by a class token
+            yield (*shape[:dim], shape[dim] + want - have, *shape[dim + 1 :])
         if math.prod(shape) == have:
             yield (want,)
         yield from _rescaled(shape, want / have)

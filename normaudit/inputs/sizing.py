@@ -34,7 +34,8 @@ def time_first(trace: Trace) -> bool:
                 and op.inputs[0].shape[1 - samples.dim] > 1
             )
         if isinstance(op.module, nn.MultiheadAttention) and op.weight and len(op.source.shape) == 3:
-            return op.source.samples is not None and op.source.samples.dim == 0
+            samples = op.source.samples
+            return samples is not None and samples.dim == 0 and samples.size == op.source.shape[0]
     steps = [
         op
         for op in trace.of(Kind.MOVE)

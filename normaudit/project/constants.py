@@ -75,7 +75,8 @@ def batch_constants(
 ) -> list[Constant]:
     """The values in the files of one run that may be a training batch size, the most specific names first."""
     configs = [p for p in opened if p.suffix in _SETTINGS_SUFFIXES and p.is_relative_to(project.root) and p.is_file()]
-    sources = (path for path in dict.fromkeys(executed) if _MAY_NAME_BATCH.search(project.outline(path).text))
+    readable = filter(project.is_readable, dict.fromkeys(executed))  # a script may import a temporary copy
+    sources = (path for path in readable if _MAY_NAME_BATCH.search(project.outline(path).text))
     constants = constants_in(project, [*configs, *sources])
     named = [c for c in constants if type(c.value) is int and c.value > 0 and is_batch_name(c.name)]
     named = [replace(c, is_setting=c.is_setting or c.location.file == str(script)) for c in named]

@@ -22,7 +22,7 @@ from normaudit.project.files import (
     SOURCE_SUFFIXES,
     list_files,
 )
-from normaudit.project.outline import Outline
+from normaudit.project.outline import Function, Outline
 
 _NOT_TRAINING = re.compile(
     r"test|eval|infer|predict|demo|bench|export|sample|generate|valid|convert|visual|plot|setup|linear|lincls|probe"
@@ -31,6 +31,7 @@ _EVALUATES = re.compile(r"(^|[_-])(test|val|eval\w*|infer\w*|predict|demo|export
 _OTHER_FRAMEWORKS = ("keras", "tensorflow", "jax", "flax", "mxnet", "paddle", "chainer")
 _USES_TORCH = re.compile("torch|lightning|timm|transformers|fastai")
 _MAX_SCRIPTS = 3
+ANY_MODEL = "*"
 
 
 class Project:
@@ -304,12 +305,19 @@ class Project:
         return {name, *re.findall(rf"(?m)^(\w+) = {re.escape(name)} *$", self.outline(file).code)}
 
     def alternatives(self, file: Path, name: str) -> dict[str, str]:
-        """The names that a `--model` flag might default to, each with the name that would pick this model instead."""
+        """The names that a `--model` flag might default to, each with the name that would pick this model instead.
+
+        `ANY_MODEL` gives the first factory that registers the model, for a default that is a library's.
+        """
         modules = {path.stem: file.stem for path in self.sources if path.parent == file.parent and path != file}
         nearby = {other for other, files in self._definers.items() if any(f.parent == file.parent for f in files)}
         siblings = {*self.outline(file).definitions, *filter(lambda other: other[0].isupper(), nearby)} - {name}
         lowered = {sibling.lower(): name.lower() for sibling in siblings}
-        return lowered | dict.fromkeys(siblings, name) | modules
+        outline = self.outline(file)
+        functions = ((other, node) for other, node in outline.definitions.items() if isinstance(node, Function))
+        factories = [other for other, node in functions if node.decorator_list and name in outline.words_of(node)]
+        registered = {ANY_MODEL: factories[0]} if factories and factories[0] != name else {}
+        return lowered | dict.fromkeys(siblings, name) | modules | registered
 
     def has_flags(self, script: Path) -> bool:
         return any(
