@@ -135,8 +135,9 @@ class Cluster:
             "all_gather_into_tensor": into_tensor,
         }
         quiet = "barrier broadcast reduce destroy_process_group new_group broadcast_object_list all_gather_object"
-        for name, fake in (fakes | dict.fromkeys(quiet.split(), returning(None))).items():
-            patches.for_users(dist, name, fake)
+        fakes |= dict.fromkeys(quiet.split(), returning(None))
+        for name, fake in ((name, fake) for name, fake in fakes.items() if hasattr(dist, name)):
+            patches.wrap(dist, name, functools.partial(self._for_believers, fake))
         patches.for_users(differentiable, "all_gather", lambda tensor, *args, **kwargs: (tensor,) * self.count)
         patches.for_users(differentiable, "all_reduce", lambda tensor, *args, **kwargs: tensor)
         sampler: Any = torch.utils.data.DistributedSampler
@@ -144,6 +145,15 @@ class Cluster:
         sampler.__init__ = lambda self, dataset, num_replicas=None, rank=None, *args, **kwargs: build(
             self, dataset, 1, 0, *args, **kwargs
         )
+
+    def _for_believers(self, fake: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
+        """A library that is told by the script that there is a group gets it too. One that asks is told of none."""
+
+        def choose(*args: Any, **kwargs: Any) -> Any:
+            is_told = self.initialized and real.__name__ != "is_initialized"
+            return (fake if is_told or frames.is_users(sys._getframe(1).f_code.co_filename) else real)(*args, **kwargs)
+
+        return choose
 
     def _install_wrappers(self, patches: Patches) -> None:
         def wrap(kind: str) -> Callable[..., None]:

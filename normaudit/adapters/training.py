@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy
 import torch
+import torch.fx
 from torch import nn
 
 from normaudit.dryrun.answers import connected
@@ -72,13 +73,16 @@ def install_for_script(patches: Patches, runtime: Runtime) -> None:
 
     def export(model: Any, *args: Any, real: Callable[..., Any] = torch.export.export, **kwargs: Any) -> Any:
         note_export(True, model)
-        runtime.observer.depth += 1  # its calls of the model have no values
-        try:
-            with runtime.observer.recorder.pause():
-                return real(model, *args, **kwargs)
-        finally:
-            runtime.observer.depth -= 1
+        return as_model_code(real)(model, *args, **kwargs)
 
+    def as_model_code(real: Callable[..., Any]) -> Callable[..., Any]:
+        def trace(*args: Any, **kwargs: Any) -> Any:
+            with runtime.model_code():  # its calls of the model have no values
+                return real(*args, **kwargs)
+
+        return trace
+
+    patches.wrap(torch.fx.Tracer, "trace", as_model_code)
     patches.for_users(torch.export, "export", export)
     for name in ("script", "trace"):
         patches.for_users(torch.jit, name, functools.partial(note_export, name == "trace"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import errno
 import functools
 import os
 import re
@@ -148,8 +149,7 @@ class Checkpoints:
             return _copied(self._saved[number])
         if hasattr(type(file), "read"):
             return read(file, *args, **kwargs)
-        if not os.path.isfile(os.fspath(file)) and self.runtime.is_expected(FileNotFoundError()):
-            raise FileNotFoundError(file)  # the script resumes if it can, and starts afresh if not
+        self._refuse_if_absent(file)
         place = frames.user_location(sys._getframe(1))
         if place and not self.runtime.in_model and resumes_training(place, os.fspath(file)):
             return Unsaved()
@@ -165,8 +165,14 @@ class Checkpoints:
         return contents
 
     def _read_safetensors(self, read: Callable[..., Any], filename: Any, *args: Any, **kwargs: Any) -> Any:
-        is_absent = not os.path.isfile(filename) and not self.runtime.is_expected(FileNotFoundError())
-        return self._withheld("") if is_absent else read(filename, *args, **kwargs)
+        self._refuse_if_absent(filename)
+        return read(filename, *args, **kwargs) if os.path.isfile(filename) else self._withheld("")
+
+    def _refuse_if_absent(self, file: Any) -> None:
+        """A sample is no checkpoint. And a script may resume if it can, and start afresh if not."""
+        runtime = self.runtime
+        if not os.path.isfile(os.fspath(file)) and (runtime.reads_samples or runtime.is_expected(FileNotFoundError())):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(file))
 
     def _load(
         self,

@@ -16,7 +16,7 @@ from normaudit.dryrun.skips import gap_for
 from normaudit.findings import Gap
 from normaudit.observe.events import LoaderMade
 from normaudit.trace.example import map_tensors, tensors_in
-from normaudit.trace.patching import Patches
+from normaudit.trace.patching import Patches, patched
 from normaudit.trace.unseen import gap_in, holds_placeholder, is_placeholder
 
 _DISTINCT_VALUES = 600_000
@@ -91,7 +91,8 @@ class Loaders:
                 raise LookupError("the data is absent")
             return sample
 
-        batch, samples = _read_batch(loader, made, iterate, single, check)
+        with patched(self.runtime, "reads_samples", True):
+            batch, samples = _read_batch(loader, made, iterate, single, check)
         return check(batch), samples
 
     def _batch(self, loader: Any, made: LoaderMade, iterate: Any, single: bool) -> tuple[Any, int | None]:

@@ -64,6 +64,7 @@ class Runtime:
         self.init_tests = InitTests()
         self._periodic: set[object] = set()
         self.covers = False
+        self.reads_samples = False
         self.ran: dict[tuple[str, int], bool] = {}  # the statements that started, if it `covers` them
         self.decisions: list[Gap] = []  # the placeholders that decided something in models' own code
         self.last_gap: Gap | None = None  # of the statement that is being recovered from

@@ -81,6 +81,8 @@ def fitted_shapes(
         yield (want,)
         return
     if have != want:
+        if failed and failed.kind is Kind.LINEAR and failed.source.kind is Kind.INPUT and len(shape) > 2:
+            yield (want,)  # an image was guessed for a model's second input
         if have in shape:
             yield tuple(want if size == have else size for size in shape)
         for dim in (dim for dim, size in enumerate(shape) if 0 < abs(size - have) <= 2):  # as by a class token

@@ -271,6 +271,7 @@ class Project:
                         *evidence,
                         script.suffix == ".py",
                         nearness(script, file)[0],
+                        self.prominence(script) > 0,
                         purpose,
                         -len(script.parts),
                         -len(stem),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import getpass
 import multiprocessing
 import os
 import signal
@@ -121,6 +122,7 @@ def _detach() -> None:
         os.dup2(nothing, descriptor)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     sys.stdout, sys.stderr = (open(n, "w", encoding="utf-8", errors="replace", closefd=False) for n in (1, 2))  # noqa: SIM115
+    os.getlogin = getpass.getuser  # which needs no terminal
     parent = multiprocessing.parent_process()
 
     def watch() -> None:

@@ -154,11 +154,13 @@ class Example:
         )
         return typed.to(like.device)
 
+    def _is_listed(self, value: Any) -> bool:
+        """A list with a dict for each sample, as a detector's targets are."""
+        return type(value) is list and len(value) == self.batch and all(isinstance(item, Mapping) for item in value)
+
     def take(self, rows: Tensor) -> Example:
         def picked(value: Any) -> Any:
-            """A list with a dict for each sample, as a detector's targets are."""
-            is_listed = type(value) is list and len(value) == self.batch and isinstance(value[0], Mapping)
-            return [value[row] for row in rows.tolist()] if is_listed else value
+            return [value[row] for row in rows.tolist()] if self._is_listed(value) else value
 
         def pick(call: Call) -> Call:
             kwargs = {name: picked(value) for name, value in call.kwargs.items()}
@@ -178,10 +180,13 @@ class Example:
 
     def describe(self, made_up: Collection[int] = ()) -> str:
         """One sample's shapes, with ? for the sizes that came from placeholders."""
-        text = ", ".join(
-            str(InputSpec(tuple(s for d, s in enumerate(t.shape) if d != dim), str(t.dtype).removeprefix("torch.")))
-            for t, dim in list(zip(self.tensors, self.sample_dims()))[: len(tensors_in(self.calls[0]))]
+        first, dims = self.calls[0], dict(zip(map(id, self.tensors), self.sample_dims()))
+        arguments = [value[:1] if self._is_listed(value) else value for value in (*first.args, *first.kwargs.values())]
+        shapes = (
+            InputSpec(tuple(s for d, s in enumerate(t.shape) if d != dims[id(t)]), str(t.dtype).removeprefix("torch."))
+            for t in tensors_in(arguments)
         )
+        text = ", ".join(map(str, shapes))
         return re.sub(r"(?<![a-w\d])\d+", lambda size: "?" if int(size[0]) in made_up else size[0], text)
 
 

@@ -80,3 +80,42 @@ def test_required_arguments_come_from_the_readme(repo):
     )
     repo.write("README.md", "```python\nsizes = (7, 2)\nnet = Net(sizes)\n```\n")
     assert repo.scan("models.py").setup("Net", "inputs") == "7"
+
+
+def test_a_script_whose_trainer_is_found_by_name(repo):
+    repo.write("lib/models.py", NET)
+    repo.write("lib/recipes.py", "from lib.models import Net\n" + FIT + "def go():\n    fit(Net(), 24)\n")
+    repo.write(
+        "lib/registry.py", "import importlib\ndef find(name):\n    return importlib.import_module(f'lib.{name}')\n"
+    )
+    repo.write("train.py", "from lib.registry import find\nif __name__ == '__main__':\n    find('recipes').go()\n")
+    assert repo.scan("lib/models.py").setup("Net", "batch_size") == 24
+
+
+def test_a_command_that_only_evaluates_gives_no_flags(repo):
+    repo.write("models.py", NET)
+    flags = "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('--rows', required=True)\n"
+    repo.write("train.py", TRAIN + flags + "fit(Net(), int(parser.parse_args().rows))\n")
+    repo.write("README.rst", "python train.py --test-only --rows 1\n\npython train.py --rows 24\n")
+    assert repo.scan("models.py").setup("Net", "batch_size") == 24
+
+
+def test_a_flag_whose_default_is_a_librarys_model_picks_a_registered_one(repo):
+    registry = "MODELS = {}\ndef register(make):\n    return MODELS.setdefault(make.__name__, make)\n"
+    repo.write("models.py", NET + registry + "@register\ndef net_tiny():\n    return Net(8)\n")
+    flags = "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('--model', default='resnet50')\n"
+    choice = "from models import MODELS\nfit(MODELS.get(parser.parse_args().model, nn.Identity)(), 24)\n"
+    repo.write("train.py", TRAIN + flags + choice)
+    assert repo.scan("models.py:Net").setup("Net", "loss") == "cross_entropy"
+
+
+def test_other_frameworks_and_factories_for_users_do_not_fail_a_folder(repo):
+    repo.write("models.py", NET)
+    repo.write("train.py", TRAIN + "fit(Net(), 32)\npattern = '\\d'\n")
+    ported = "from paddle import nn\nclass Net(nn.Layer):\n    def __init__(self): ...\n    def forward(self, x): ...\n"
+    repo.write("ported/models.py", ported, imports=False)
+    repo.write("hubconf.py", "def published():\n    return nn.Sequential(*open('absent').read())\n")
+    done = repo.run("scan")
+    assert done.returncode == 0
+    assert "ported" not in done.stdout
+    assert "SyntaxWarning" not in done.stderr
