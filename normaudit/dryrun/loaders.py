@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
 import itertools
 import math
+import sys
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
@@ -15,6 +17,7 @@ from normaudit.dryrun.runtime import Runtime
 from normaudit.dryrun.skips import gap_for
 from normaudit.findings import Gap
 from normaudit.observe.events import LoaderMade
+from normaudit.trace import frames
 from normaudit.trace.example import map_tensors, tensors_in
 from normaudit.trace.patching import Patches, patched
 from normaudit.trace.unseen import gap_in, holds_placeholder, is_placeholder
@@ -23,6 +26,7 @@ _DISTINCT_VALUES = 600_000
 _BATCH_VALUES = 100_000_000
 _COPIED_VALUES = 4_000_000
 _BATCHES = 3
+_DRAWN_BATCHES = 64
 _KEPT_ARGUMENTS = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "collate_fn", "drop_last")
 
 
@@ -74,13 +78,20 @@ class Loaders:
             return
         ends_single = made.drop_last is False and made.size and made.batch_size and made.size % made.batch_size == 1
         for number in itertools.count():
-            if number >= _BATCHES and not self.runtime.loops.awaits_step():
+            if number >= _BATCHES and number >= self._allowance() and not self.runtime.loops.awaits_step():
                 return
             single = bool(number == 1 and ends_single and made.size != 1)
             with self.runtime.observer.recorder.pause():
                 batch, samples = self._batch(loader, made, iterate, single)
             vars(loader)["_normaudit_batch"] = {"samples": samples, "is_remainder": single}
             yield batch
+
+    def _allowance(self) -> int:
+        """A script that counts its steps and calls `next` does not expect the batches to end early."""
+        frame = frames.user_frame(sys._getframe(1))
+        statement = self.runtime.skips.code.statement_at(frame) if frame else None
+        is_drawn = statement and isinstance(statement.node, ast.Assign | ast.Return) and "next" in statement.called
+        return _DRAWN_BATCHES if is_drawn else _BATCHES
 
     def _read(self, loader: Any, made: LoaderMade, iterate: Any, single: bool) -> tuple[Any, int | None]:
         """A sample that was made around a failure is not the data."""

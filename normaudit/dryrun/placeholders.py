@@ -207,7 +207,9 @@ def _arithmetic(operation: Callable[[Any, Any], Any], reflected: bool) -> Callab
             return self if isinstance(other, str) else NotImplemented
         result = operation(other, mine) if reflected else operation(mine, other)
         if isinstance(result, int):
-            return self._derived(self._path, result)
+            # The batches in an absent data set must not come to none.
+            is_lost = operation is operator.floordiv and not reflected and mine and not result and self._gap
+            return self._derived(self._path, SIZE if is_lost else result)
         return PlaceholderFloat(result, self._gap) if isinstance(result, float) else result
 
     return method

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 from normaudit.dryrun.init_tests import InitTests, note_init_tests
 from normaudit.dryrun.instrument import RUNTIME, guarded_lines, instrument, note_coverage
@@ -232,7 +233,7 @@ class Runtime:
                 if function is int and isinstance(value, int)
                 else Placeholder("size", value=result, gap=value._gap)
             )
-        if function is len and not result and isinstance(value, torch.utils.data.Dataset):  # its files are absent
+        if function is len and not result and isinstance(value, Dataset | DataLoader):  # its files are absent
             empty = Gap(
                 Evidence.STEP, "the data set is empty", frames.user_location(sys._getframe(1)), "put its files there"
             )
@@ -319,7 +320,7 @@ class Runtime:
         except Exception:
             if not self.forgive():
                 raise
-            yield self.placeholder("item")
+            yield (0, self.placeholder("item")) if type(items) is enumerate else self.placeholder("item")
 
     def lose_training(self, culprit: Any) -> None:
         """A trainer was started on, or is itself, a placeholder."""

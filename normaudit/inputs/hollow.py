@@ -11,12 +11,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from normaudit.trace.example import map_tensors, tensors_in
+from normaudit.trace.recorder import QUERIES
 from normaudit.trace.table import Kind, identify
 
 _LARGE = 1 << 17
-_ARITHMETIC = frozenset(
-    Kind[name] for name in "LINEAR CONV PRODUCT ATTENTION NORM ACTIVATION SOFTMAX POOL ADD SCALE".split()
-)
+_CHEAP = (Kind.FACTORY, Kind.RESHAPE, Kind.MOVE, Kind.DROPOUT, Kind.EMBEDDING)
 
 
 class Hollow(TorchFunctionMode):
@@ -27,13 +26,17 @@ class Hollow(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         spec, in_place = identify(func)
-        tensors = tensors_in([args, kwargs]) if spec.kind in _ARITHMETIC else []
+        is_cheap = spec.kind in _CHEAP or spec.name in QUERIES or spec.name in ("data", "detach", "set")
+        tensors = [] if is_cheap else tensors_in([args, kwargs])
         if all(tensor.numel() < _LARGE for tensor in tensors) or not all(map(_is_plain, tensors)):
             return func(*args, **kwargs)
         try:
             result = func(*map_tensors(_shape_of, args), **map_tensors(_shape_of, kwargs))
         except Exception:  # noqa: BLE001  (the real call gives the message that a search learns from)
             return func(*args, **kwargs)
+        outputs = tensors_in(result)
+        if not outputs or not all(output.is_meta and output.is_floating_point() for output in outputs):
+            return func(*args, **kwargs)  # indices and tests steer what follows
         return tensors[0] if in_place or kwargs.get("inplace") else map_tensors(_filled, result)
 
 

@@ -9,7 +9,7 @@ import linecache
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from normaudit.findings import AuditError
 from normaudit.inputs.hollow import Hollow
-from normaudit.inputs.shapes import BATCH, SIDES, STEPS, fitted_shapes, mismatch, sample_shape
+from normaudit.inputs.shapes import BATCH, SIDES, STEPS, fitted_shapes, mismatch, numbers_in, sample_shape
 from normaudit.inputs.sizing import Run, collapses, keeps_resolution, time_first
 from normaudit.inputs.slots import TARGET_ROLES, Entries, Guess, Slot, arguments_for, describes, role_of, value_of
 from normaudit.inputs.stated import stated_shape
@@ -33,6 +33,7 @@ from normaudit.trace.state import seeded
 from normaudit.trace.table import Kind
 
 _ATTEMPTS = 120
+_FOLLOW_UPS = 12
 _WORK = 1.5e11  # multiplications, over all attempts
 _REAL_WORK = 2e10  # after which attempts are hollow
 _OVERHEAD = 3e6  # of recording one op
@@ -40,6 +41,16 @@ _MAX_VALUES = 1_000_000
 _MAX_RANK = 6
 _ABOUT_RANK = re.compile(r"to unpack|number of dim|Dimension out of range|too many indices|\dD\b")
 _MAX_SCORES = 10_000_000  # attention grows with the square of the input
+
+
+Score = tuple[float, float]  # the lower, the further a run got and the nearer its sizes were
+
+
+@dataclass(frozen=True)
+class _Lead:
+    guess: Guess
+    to_mend: str = ""  # the failure that it answers
+    credit: Score | None = None
 
 
 class Search:
@@ -65,17 +76,17 @@ class Search:
     def run(self, attempts: int = _ATTEMPTS) -> Example:
         order = itertools.count()
         first = (self._first_guess(as_stated=True), self._first_guess())
-        queue: list[tuple[Any, int, Guess, str]] = [((-math.inf, 0.0), next(order), guess, "") for guess in first]
+        queue = [((-math.inf, 0.0), next(order), _Lead(guess)) for guess in first]
         tried: set[Guess] = set()
-        best: tuple[Any, Trace] | None = None
+        best: tuple[Score, Trace] | None = None
         passable: Guess | None = None
         while queue and len(tried) < attempts and self.work < _WORK:
-            *_, guess, to_mend = heapq.heappop(queue)
+            guess = (lead := heapq.heappop(queue)[2]).guess
             if guess in tried or (guess not in first and _values(guess) > _MAX_VALUES):
                 continue
             tried.add(guess)
             trace = self._attempt(example := self._example(guess))
-            if self.axis == 0 and time_first(trace):
+            if self.axis == 0 and all(len(slot.shape) != 3 for slot in guess[:1]) and time_first(trace):  # no image
                 self.axis = 1
                 trace = self._attempt(example := self._example(guess))
             if trace.error is None:
@@ -86,23 +97,32 @@ class Search:
                     passable, attempts = guess, len(tried) + 4
             elif _is_hopeless(trace):
                 raise frames.describe(trace.error)
-            have, want = mismatch(trace)
-            failure = str(frames.describe(trace.error)) if trace.error else ""
-            progress = len({(op.path, op.location) for op in trace.ops if op.from_input}) + bool(trace.failed_op) / 2
-            # A change that made no difference is no place to go on from.
-            score = -progress, math.inf if failure and failure == to_mend else abs(math.log(have / want)) or 9.0
-            if trace.error and (best is None or score < best[0]):
-                best = score, trace
-            scores = max((op.numel for op in trace.of(Kind.SOFTMAX)), default=0)
-            for neighbour in self._neighbours(guess, trace, have, want):
-                growth = _values(neighbour) / max(_values(guess), 1)
-                if growth < 4 or scores * growth**2 < _MAX_SCORES:
-                    heapq.heappush(queue, (score if score[1] < math.inf else (0, 0.0), next(order), neighbour, failure))
+            elif best is None or _score(trace) < best[0]:
+                best = _score(trace), trace
+            for score, following in self._leads(replace(lead, guess=guess), trace):
+                heapq.heappush(queue, (score, next(order), following))
         if passable is not None:
             return self._example(passable)
         assert best is not None and best[1].error is not None
         error = frames.describe(best[1].error)
         raise AuditError(f"no input that was tried gets through the forward pass ({error.message})", error.location)
+
+    def _leads(self, lead: _Lead, trace: Trace) -> Iterator[tuple[Score, _Lead]]:
+        """What to try after a guess, each with its place in the queue."""
+        (have, want), score = mismatch(trace), _score(trace)
+        failure = f"{frames.describe(trace.error)} {have}" if trace.error else ""
+        if failure and failure == lead.to_mend:  # a change that made no difference is no place to go on from
+            score = (0.0, 0.0)
+        scores = max((op.numel for op in trace.of(Kind.SOFTMAX)), default=0)
+        asked = numbers_in(str(trace.error or ""))
+        for number, guess in enumerate(self._neighbours(lead.guess, trace, have, want)):
+            growth = _values(guess) / max(_values(lead.guess), 1)
+            is_asked_for = growth < 8 and any(size in asked for size in guess[0].shape[-1:])
+            if growth < 4 or is_asked_for or scores * growth**2 < _MAX_SCORES:
+                # A size that was worked out may be right, and fail sooner until another input is fitted to it.
+                is_owed = lead.credit and have != want and failure != lead.to_mend and number < _FOLLOW_UPS
+                credit = (score[0], 0.0) if have != want and number < 2 else None
+                yield min(score, lead.credit or score) if is_owed else score, _Lead(guess, failure, credit)
 
     def _attempt(self, example: Example, run: Run | None = None) -> Trace:
         """Once a search has grown costly, only a guess whose shapes fit is run with its values."""
@@ -323,6 +343,12 @@ class Search:
         first = {type(layer): sample_shape(layer) or () for layer in reversed(self.layers[:40])}
         yield from reversed(first.values())
         yield from ((3, 96, 96), (1, 28, 28), (STEPS, STEPS), (), (16000,))
+
+
+def _score(trace: Trace) -> Score:
+    have, want = mismatch(trace)
+    progress = len({(op.path, op.location) for op in trace.ops if op.from_input}) + bool(trace.failed_op) / 2
+    return -progress, abs(math.log(have / want)) or 9.0
 
 
 def _is_hopeless(trace: Trace) -> bool:

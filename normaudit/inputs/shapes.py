@@ -40,21 +40,25 @@ def mismatch(trace: Trace) -> tuple[int, int]:
     if failed and failed.sources and (shape := failed.source.shape) and all(shape):
         if failed.weight and failed.kind in (Kind.LINEAR, Kind.PRODUCT):
             return shape[-1], failed.weight.shape[-1 if failed.kind is Kind.LINEAR else 0] or 1
+        if failed.name == "topk" and isinstance(count := (*failed.args[1:], failed.kwargs.get("k"))[0], int):
+            return max(size for size in shape if size < count) if min(shape) < count else 1, count
         if failed.name == "split" and isinstance(widths := failed.arg("sizes"), tuple):
             return shape[failed.arg("dim", 0)], sum(widths)
         if failed.kind is Kind.RESHAPE:
             sizes = failed.args[1] if len(failed.args) == 2 and isinstance(failed.args[1], tuple) else failed.args[1:]
+            if -1 in sizes[1:] and sizes[0] != BATCH and all(isinstance(size, int) for size in sizes):
+                return math.prod(shape), math.lcm(math.prod(shape), math.prod(sizes)) or 1  # so many frames, say
             wanted = math.prod(size for size in sizes[1:] if isinstance(size, int) and size > 0)
             return max(math.prod(shape) // BATCH, 1), wanted
     latest = [op for op in trace.ops[-6:] if op.from_input] + (failed.sources if failed else [])
     arrived = {size for op in latest for size in op.shape} - {BATCH}
-    numbers = _numbers(str(trace.error or ""))
+    numbers = numbers_in(str(trace.error or ""))
     have = next((n for n in numbers if n in arrived), None)
     want = next((n for n in numbers if n not in arrived and n > 4), None)
     return (have, want) if have and want else (1, 1)
 
 
-def _numbers(message: str) -> list[int]:
+def numbers_in(message: str) -> list[int]:
     return list(dict.fromkeys(n for n in map(int, re.findall(r"(?<![\d.])\d{1,7}(?![\d.]\d|D\b|d\b)", message)) if n))
 
 
@@ -89,9 +93,11 @@ def fitted_shapes(
             yield (*shape[:dim], shape[dim] + want - have, *shape[dim + 1 :])
         if math.prod(shape) == have:
             yield (want,)
+        if failed and failed.kind is Kind.RESHAPE and want % have == 0:
+            yield (shape[0] * want // have, *shape[1:])
         yield from _rescaled(shape, want / have)
         yield (*shape[:-1], shape[-1] + want - have)
-    numbers = _numbers(message)
+    numbers = numbers_in(message)
     for size in set(shape) & set(numbers):
         yield from (tuple(other if s == size else s for s in shape) for other in numbers[:6] if other != size)
 
@@ -103,7 +109,10 @@ def _rescaled(shape: tuple[int, ...], ratio: float) -> Iterator[tuple[int, ...]]
         side = shape[1] * ratio ** (1 / rank)
         usual = sorted(_USUAL_SIDES, key=lambda s: abs(math.log(s / side)))[:2]
         step = 1 if ratio > 1 else -1
-        yield from ((shape[0], *[s] * rank) for s in (*usual, round(side), shape[1] + step, shape[1] + 4 * step))
+        yield from (
+            (shape[0], *[s] * rank)
+            for s in (*usual, round(side), round(shape[1] * ratio), shape[1] + step, shape[1] + 4 * step)
+        )
     for dim in (*range(1, len(shape)), 0):
         stretched = round(shape[dim] * ratio)
         yield from (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import sys
 import types
@@ -263,6 +264,8 @@ def describe_optimizer(optimizer: Any) -> OptimizerMade:
 def describe_loader(loader: Any) -> LoaderMade:
     batcher = loader.batch_sampler if loader.batch_size is None else loader
     batch_size, drop_last = (getattr(batcher, name, None) for name in ("batch_size", "drop_last"))
+    if inspect.isgenerator(batcher):  # its arguments are its settings
+        batch_size = inspect.getgeneratorlocals(batcher).get("batch_size")
     size = None
     if not vars(loader).get("_normaudit_size_unknown") and type(loader.sampler).__name__ != "DistributedSampler":
         with suppress(Exception):  # the data set is the user's code, and may have no length

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import _get_current_function_mode_stack as current_modes
 
+from normaudit.findings import AuditError
 from normaudit.trace.graph import Op
 from normaudit.trace.table import Kind, Spec
 
@@ -33,13 +34,22 @@ def _shown(launch: Callable[..., Any]) -> Callable[..., Any]:
         if not recorders or kwargs.get("warmup"):
             return launch(*args, **kwargs)
         with torch._C.DisableTorchFunction():
-            result = launch(*args, **kwargs)
+            try:
+                result = launch(*args, **kwargs)
+            except (RuntimeError, ValueError) as error:
+                if any(isinstance(value, Tensor) and value.is_cuda for value in args) or _is_interpreted(args[0]):
+                    raise
+                raise AuditError("the model needs a GPU for its Triton kernels; scan it with --device cuda") from error
             for recorder in recorders:
                 recorder.note_kernel([value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)])
         return result
 
     run.is_shown = True  # type: ignore[attr-defined]
     return run
+
+
+def _is_interpreted(kernel: Any) -> bool:
+    return type(kernel).__name__ == _KINDS[1][1]
 
 
 def is_blank(op: Op) -> bool:

@@ -200,3 +200,52 @@ if __name__ == "__main__":
     scan = project.scan("models.py")
     assert facts(scan) == ("audited", 24, "cross_entropy")
     assert not scan.model("Net")["gaps"]
+
+
+STEP = "    F.cross_entropy(model(x), y).backward()\n    optimizer.step()\n"
+LOOPS = {
+    "counted by the loader's length": """
+loader = torch.utils.data.DataLoader(Files(), batch_sampler=torch.utils.data.BatchSampler(range(5), 48, True))
+batches = iter(loader)
+for _ in range(len(loader)):
+    x, y = next(batches)
+""",
+    "counted by the data's length": """
+batches = iter(torch.utils.data.DataLoader(Files(), 48))
+for _ in range(len(open("absent.txt").readlines()) // 500):
+    x, y = next(batches)
+""",
+    "fed by a generator of indices": """
+def draws(batch_size):
+    while True:
+        yield [0] * batch_size
+for x, y in torch.utils.data.DataLoader(Files(), batch_sampler=draws(48)):
+""",
+    "through a library's loader that fails": """
+for number, (x, y) in enumerate(map(torch.stack, torch.utils.data.DataLoader(Files(), 48))):
+    if number >= 10:
+        continue
+""",
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_loop_still_trains_without_its_data(project, loop):
+    start = "from models import Net\nmodel = Net()\noptimizer = torch.optim.Adam(model.parameters())\n"
+    project.write("train.py", start + ABSENT + LOOPS[loop] + STEP)
+    assert facts(project.scan("models.py")) == ("audited", 48, "cross_entropy")
+
+
+def test_a_prefetcher_does_not_run_out_of_batches(project):
+    script = """
+from models import Net
+model = Net()
+optimizer = torch.optim.Adam(model.parameters())
+batches = iter(torch.utils.data.DataLoader([(torch.randn(3, 8, 8), 1)] * 4800, 48))
+for step in range(100):
+    if step in (20, 40, 60, 80):
+        print("a fifth is done")
+    x, y = next(batches, (None, None))
+"""
+    project.write("train.py", script + STEP)
+    assert not project.scan("models.py").model("Net")["gaps"]

@@ -148,3 +148,23 @@ def test_a_hollow_run_does_not_compute_large_tensors():
         product = large @ large
     assert product.shape == large.shape
     assert not product.any()
+
+
+def test_frames_stacked_along_the_channels_beside_a_goal():
+    class Navigator(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.pair, self.frame = nn.Conv2d(6, 8, 3), nn.Conv2d(3, 7, 3)
+
+        def forward(self, views, goal):
+            aim = self.pair(torch.cat([views[:, -3:], goal], 1)).mean((2, 3))
+            frames = self.frame(torch.cat(views.split(3, 1))).mean((2, 3))
+            return torch.cat([frames.reshape(5, -1, 7).mean(0), aim], 1)
+
+    views, goal = searched(Navigator())[0].args
+    assert (views.shape[1], goal.shape[1]) == (15, 3)
+
+
+def test_a_map_large_enough_for_the_queries_that_are_picked():
+    model = Lambda(lambda self, x: self.conv(x).flatten(1).topk(700)[0], conv=nn.Conv2d(3, 1, 16, 16))
+    assert searched(model)[1] < 8

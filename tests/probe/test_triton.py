@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from programs import SMALL_BATCH
 
 TRITON = """
@@ -46,3 +47,12 @@ def test_a_layer_written_in_triton(repo, check, interpreted):
     assert [finding["rule"] for finding in profiled["findings"]] == ["bn-small-batch"] and not profiled["unchecked"]
     done = repo.run("fix", "model.py", "--write", TRITON_INTERPRET=interpreted)
     assert done.returncode == 0 and "GroupNorm" in repo.read("model.py"), done.stdout + done.stderr
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernel would run")
+def test_without_a_gpu_the_kernel_is_named_as_the_cause(repo):
+    pytest.importorskip("triton")
+    model = SMALL_BATCH.replace("self.conv(x)", "Swish.apply(self.conv(x))")
+    repo.write("model.py", TRITON.replace("assert x.is_cuda", "pass") + model)
+    reason = repo.scan("model.py").model("Net")["reason"]
+    assert "Triton" in reason and "--input" not in reason
