@@ -19,9 +19,9 @@ from normaudit.dryrun.runtime import Runtime
 from normaudit.dryrun.snapshots import Snapshots
 from normaudit.findings import AuditError, Evidence, Fact, Gap
 from normaudit.infer.phases import views_in
-from normaudit.inputs.entries import has_forward, is_model, materialize_lazy
+from normaudit.inputs.entries import has_forward, has_lazy, is_model, materialize_lazy
 from normaudit.inputs.search import Search, parameters_of
-from normaudit.inputs.sizing import fit
+from normaudit.inputs.sizing import Run, fit
 from normaudit.observe.events import BatchDrawn, ModelCall
 from normaudit.observe.observer import Answer
 from normaudit.trace import frames
@@ -188,6 +188,7 @@ class Answers:
         module, call, given = event.module, example.calls[0], example
         parts = [part for part in module.modules() if part is not module and self.wanted(part)]
         inner: dict[nn.Module, Example] = {}
+        last: list[tuple[Example, Trace]] = []  # so that the run which ends a search is not made again
 
         def note(part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             inner[part] = Example((Call(args, kwargs),)).map(lambda tensor, _: tensor.detach().clone())
@@ -197,7 +198,8 @@ class Answers:
             if not (event.grad_enabled and module.training) and not self.wanted(module):
                 hooks += [part.register_forward_pre_hook(_few_calls()) for part in module.children() if is_model(part)]
             try:
-                return record(module, one)
+                last[:] = [(one, record(module, one))]
+                return last[0][1]
             finally:
                 for hook in hooks:
                     hook.remove()
@@ -212,9 +214,11 @@ class Answers:
                 if trace.error is not None and (there := self._run_on_gpu(event, given, lacking)):
                     return there
             if trace.error is not None and (parts or self.wanted(module)) and event.grad_enabled:
-                example = _search(module, call.method, _by_name(module, call))
-                materialize_lazy(module, example)
-                trace = run(example)
+                example = _search(module, call.method, _by_name(module, call), run)
+                if has_lazy(module) or not last or last[0][0] is not example:
+                    materialize_lazy(module, example)
+                    run(example)
+                trace = last[0][1]
         except AuditError as error:
             return _SmallRun(example, Trace(error=error if lacking or not trace.ops else trace.error))
         return _SmallRun(example, trace, inner, None if trace.error else find_negatives(trace))
@@ -224,7 +228,7 @@ def _by_name(module: nn.Module, call: Call) -> dict[str, Any]:
     return dict(zip((parameter.name for parameter in parameters_of(module, call.method)), call.args)) | call.kwargs
 
 
-def _search(module: nn.Module, method: str, given: dict[str, Any]) -> Example:
+def _search(module: nn.Module, method: str, given: dict[str, Any], run: Run) -> Example:
     """Optional arguments such as targets are searched for too, since the model may compute its loss from them."""
     known = {name: value for name, value in given.items() if not holds_placeholder(value)}
     optional = {p.name for p in parameters_of(module, method) if p.default is not p.empty}
@@ -234,8 +238,8 @@ def _search(module: nn.Module, method: str, given: dict[str, Any]) -> Example:
     known.pop("*", None)
     if absent:
         with suppress(AuditError):
-            return Search(module, method, known, also=absent).run(attempts=24)
-    return Search(module, method, known).run()
+            return Search(module, method, known, run, absent).run(attempts=24)
+    return Search(module, method, known, run).run()
 
 
 def _gap_for(error: AuditError) -> Gap:

@@ -209,7 +209,8 @@ class Search:
         """Tensors are recorded in the order of the arguments, and within one in the order of the slots."""
         order = {p.name: position for position, p in enumerate(self.parameters)}
         inputs = iter(op for op in trace.ops if op.kind is Kind.INPUT)
-        counts = {slot: len(tensors_in(value_of(slot, guess, self.model, self.axis))) for slot in guess}
+        values = {slot: value_of(slot, guess, self.model, self.axis) for slot in guess if not slot.shape}
+        counts = {slot: len(tensors_in(values[slot])) if slot in values else 1 for slot in guess}
         return {
             slot: list(itertools.islice(inputs, counts[slot]))
             for slot in sorted(guess, key=lambda s: order.get(s.name, len(order)))
@@ -303,6 +304,7 @@ class Search:
             holders = [
                 (s.name, s.path[:end]) for s in guess for end, part in enumerate(s.path) if isinstance(part, str)
             ]
+            holders = holders or [(slot.name, slot.path) for slot in guess[:1]]  # the model made a dict of a tensor
         for name, path in dict.fromkeys(holders) if isinstance(key, str) else ():
             inside = [n for n, s in enumerate(guess) if s.name == name and s.path[: len(path)] == path]
             if all(guess[n].path[len(path) :][:1] != (key,) for n in inside):

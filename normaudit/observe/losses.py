@@ -120,15 +120,21 @@ class StepRecorder(Recorder):
         step = Trace(sorted(ops, key=lambda op: op.index))
         for call in calls:
             call.uses = _uses(call)
-        named = {
-            call: Fact(op.name, op.location)
-            for op in reversed(list(step.of(Kind.LOSS)))
-            for call in calls
-            if any(descends(op, output) for output in call.outputs)
-        }
+        named = {call: Fact(op.name, op.location) for call in calls if (op := _first_loss(call, step))}
         place = next((end.location for end in ends if end.location), stack[-1] if stack else None)
         feeding = tuple(call for call in dict.fromkeys(calls) if call not in reached)
         return Backward(tuple(reached), feeding, stack, named, find_negatives(step), gap, place, _squashes(step))
+
+
+def _first_loss(call: ModelCall, step: Trace) -> Op | None:
+    """That a call's outputs went into. A detector has hundreds of both, so the ops are gone through once."""
+    reached = set(call.outputs)
+    waiting = list(reached)
+    while waiting:
+        fresh = [user for user in waiting.pop().users if user not in reached]
+        reached.update(fresh)
+        waiting += fresh
+    return next((op for op in step.of(Kind.LOSS) if op in reached), None)
 
 
 def _reached(losses: Iterable[Tensor]) -> Iterator[ModelCall]:

@@ -168,3 +168,12 @@ def test_frames_stacked_along_the_channels_beside_a_goal():
 def test_a_map_large_enough_for_the_queries_that_are_picked():
     model = Lambda(lambda self, x: self.conv(x).flatten(1).topk(700)[0], conv=nn.Conv2d(3, 1, 16, 16))
     assert searched(model)[1] < 8
+
+
+def test_a_model_that_takes_a_dict_or_its_first_entry():
+    def forward(self, given):
+        batch = given if isinstance(given, dict) else {"image": given}
+        return self.eyes(batch["image"]) + self.words(batch["text"]).mean(1)
+
+    (batch,) = searched(Lambda(forward, eyes=convnet(), words=nn.Embedding(9, 4)))[0].args
+    assert batch.keys() == {"image", "text"}
