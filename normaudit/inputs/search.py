@@ -114,14 +114,15 @@ class Search:
         if failure and failure == lead.to_mend:  # a change that made no difference is no place to go on from
             score = (0.0, 0.0)
         scores = max((op.numel for op in trace.of(Kind.SOFTMAX)), default=0)
+        is_informed = have != want or isinstance(trace.error, KeyError)
         asked = numbers_in(str(trace.error or ""))
         for number, guess in enumerate(self._neighbours(lead.guess, trace, have, want)):
             growth = _values(guess) / max(_values(lead.guess), 1)
             is_asked_for = growth < 8 and any(size in asked for size in guess[0].shape[-1:])
             if growth < 4 or is_asked_for or scores * growth**2 < _MAX_SCORES:
-                # A size that was worked out may be right, and fail sooner until another input is fitted to it.
-                is_owed = lead.credit and have != want and failure != lead.to_mend and number < _FOLLOW_UPS
-                credit = (score[0], 0.0) if have != want and number < 2 else None
+                # A size or key that was worked out may be right, and fail sooner until the rest is fitted to it.
+                is_owed = lead.credit and is_informed and failure != lead.to_mend and number < _FOLLOW_UPS
+                credit = (score[0], 0.0) if is_informed and number < 2 else None
                 yield min(score, lead.credit or score) if is_owed else score, _Lead(guess, failure, credit)
 
     def _attempt(self, example: Example, run: Run | None = None) -> Trace:
