@@ -68,10 +68,9 @@ class Flags:
                 group.required = False
             commands = next((a for a in parser._actions if isinstance(a, argparse._SubParsersAction)), None)
             if commands and args is None and not set(sys.argv) & set(commands.choices):
-                args = [
-                    next((c for c in commands.choices if re.search("train|fit", c)), next(iter(commands.choices))),
-                    *sys.argv[1:],
-                ]
+                training = [choice for choice in commands.choices if re.search("train|fit", choice)]
+                # An optional command is for something else, such as an export.
+                args = [*(training or list(commands.choices) * commands.required)[:1], *sys.argv[1:]]
             return parse(parser, args, namespace)
 
         def refuse(parser: argparse.ArgumentParser, message: str) -> Any:
@@ -114,7 +113,8 @@ class Flags:
     def _compare_with_launch_command(self, action: argparse.Action) -> None:
         """A project's only launch script holds its real settings. Of other commands, the numbers are only named."""
         flags, words = set(action.option_strings), self.steering.documented
-        if self.given or not flags or self.assumed.keys() & flags or action.default in (None, argparse.SUPPRESS):
+        is_left = action.default == argparse.SUPPRESS or (action.default is None and not self.steering.is_followed)
+        if self.given or not flags or self.assumed.keys() & flags or is_left:
             return
         is_only = self.steering.is_followed or (self.steering.is_scripted and len(set(self.steering.commands)) == 1)
         is_number = action.type in (int, float)

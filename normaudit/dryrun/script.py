@@ -101,7 +101,12 @@ class Script:
         seed_everything()
         if (path := self.job.script) is None:
             return
-        evaluate(self.runtime.compile(path), self.scope)
+        package = self.scope.get("__package__")
+        if package and not self.project.outline(path).is_script:
+            # Its package may import it too, and a registry refuses a class that comes twice.
+            self.scope = vars(importlib.import_module(f"{package}.{path.stem}".removesuffix(".__init__")))
+        else:
+            evaluate(self.runtime.compile(path), self.scope)
         has_trained = self.runtime.observer.backwards
         if self.job.as_main and not has_trained and (start := entry_point(self.project.outline(path), self.scope)):
             with suppress(*self.runtime.errors):

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from normaudit.dryrun.effects import Code, Statement, parameters_in
 from normaudit.dryrun.placeholders import SIZE
@@ -86,6 +87,7 @@ class Skips:
         gap = gap_in(values) or gap
         parameters = parameters_in(values)
         defines = isinstance(node, ast.FunctionDef | ast.ClassDef)
+        reads_data = isinstance(frames.receiver(frame), Dataset)  # where `fit` is a scaler's
         # Nothing is known of a function that does not exist, so it may have done anything to the model it was given.
         undefined = _calls_undefined(node, frame) and any(isinstance(value, nn.Module) for value in values)
         if failed and statement.applies_gradients:  # which a dry run does not compute
@@ -100,7 +102,7 @@ class Skips:
                 node.end_lineno or node.lineno,
                 frame.f_code.co_name,
                 statement.names,
-                not defines and (statement.may_train or undefined),
+                not defines and (statement.may_train or undefined) and not reads_data,
                 not defines and statement.builds_layers,
                 frozenset(map(id, parameters)) if statement.switches or statement.rebinds(frame) else frozenset(),
                 failed,

@@ -142,7 +142,8 @@ class Project:
         try:
             outline = self.outline(path)
             reached = filter(self.is_readable, self.closure(path)) if "train" in path.stem else ()
-            by_config = any(self.outline(other).loads_by_name for other in reached)
+            is_named_so = re.fullmatch(r"(pre)?train", path.stem) and "torch" in outline.aliases
+            by_config = bool(is_named_so) or any(self.outline(other).loads_by_name for other in reached)
             trains = outline.is_script and (by_config or any(self.outline(p).trains for p in self._driven_by(path)))
             return trains and not self._is_for_another_framework(path)
         except AuditError:
@@ -194,20 +195,26 @@ class Project:
         """Files that only assign values and inherit from others, as mmengine's do."""
         return [outline for outline in self.readable if re.search(r"(?m)^_base_ =|^model = dict\(", outline.text)]
 
+    @cached_property
+    def _whole_python_configs(self) -> list[Outline]:
+        """Those that a run can start from: they inherit, or they also say how to train."""
+        listed = (outline for outline in self.python_configs if "_base_" not in outline.path.parts)
+        return [outline for outline in listed if re.search(r"(?m)_base_|^optim\w* = dict\(", outline.text)]
+
     def _python_configs_naming(self, name: str) -> list[Path]:
         naming = {
             outline.path.name
             for outline in self.python_configs
             if f"'{name}'" in outline.text or f'"{name}"' in outline.text
         }
-        whole = (o for o in self.python_configs if "_base_" in o.text and "_base_" not in o.path.parts)
+        whole = self._whole_python_configs
         return [o.path for o in whole if o.path.name in naming or naming & set(re.findall(r"[\w.-]+\.py", o.text))]
 
     @cached_property
     def training_configs(self) -> list[Path]:
         data = (p for p in self.files if p.suffix in (".yaml", ".yml", ".json"))
         in_folder = (p for p in data if re.search("conf|cfg|option", str(p.relative_to(self.root))))
-        whole = (o.path for o in self.python_configs if "_base_" in o.text and "_base_" not in o.path.parts)
+        whole = (outline.path for outline in self._whole_python_configs)
         return [*(path for path in in_folder if "batch" in self._with_includes(path)), *whole]
 
     def _with_includes(self, config: Path) -> str:
@@ -332,7 +339,9 @@ class Project:
         """The lines of shell scripts and READMEs that have a script train, split into words."""
         commands = []
         documents = (path for path in self._documents if script.stem in self.text(path))
-        for path in sorted(documents, key=lambda p: (nearness(p, script), p.suffix in SHELL_SUFFIXES), reverse=True):
+        for path in sorted(
+            documents, key=lambda p: (nearness(p, script), p.suffix in SHELL_SUFFIXES, "train" in p.stem), reverse=True
+        ):
             text = self.text(path)
             for match in re.finditer(
                 r"\b(?:python[\d.]*|torchrun|accelerate|deepspeed) (?:\\ *\n(?: *#.*\n)*|[^\n`])*", text

@@ -16,6 +16,7 @@ from torch import nn
 
 from normaudit.dryrun.arguments import as_shown
 from normaudit.dryrun.effects import may_train
+from normaudit.dryrun.placeholders import Placeholder
 from normaudit.dryrun.script import seed_everything
 from normaudit.dryrun.snapshots import Snapshot
 from normaudit.findings import AuditError, Evidence, Fact, Gap, relative_path
@@ -62,8 +63,10 @@ class Subjects:
         if script is None or not self.job.as_main:
             return False
         broke = any(event.failed and event.last_line for event in self.run.events(Skipped))
-        is_script = broke or self.dry_run.project.is_training_script(script)
-        return is_script and may_train(self.dry_run.runtime.skips.code.names_in(str(script)))
+        is_known = self.dry_run.project.is_training_script(script)
+        # One that breaks down in a library's pipeline shows no backward pass of its own.
+        in_library = broke and is_known and "train" in script.stem
+        return in_library or ((broke or is_known) and may_train(self.dry_run.runtime.skips.code.names_in(str(script))))
 
     def deliver_all(self) -> ScriptEnded:
         groups = {candidate: models for candidate in self.pending if (models := self._instances(candidate))}
@@ -119,7 +122,9 @@ class Subjects:
     def _needs_launch_command(self, candidate: Candidate, model: nn.Module) -> bool:
         calls = self.run.calls_of(model)
         is_retried = self.dry_run.flags.departs and candidate not in self.job.build_rest
-        return is_retried and bool(calls) and all(call.error for call in calls)
+        held = (value for part in model.modules() for value in vars(part).values())
+        lacks_a_part = any(isinstance(value, Placeholder) and value._gap for value in held)
+        return is_retried and (bool(calls) or lacks_a_part) and all(call.error for call in calls)
 
     def _takes_part(self, model: nn.Module) -> bool:
         return bool(self.run.optimizer_of(model) or self.run.training(model) or self.run.supporting(model))

@@ -249,3 +249,20 @@ for step in range(100):
 """
     project.write("train.py", script + STEP)
     assert not project.scan("models.py").model("Net")["gaps"]
+
+
+def test_a_data_sets_scaler_is_no_lost_training(project):
+    script = """
+class Table(Files):
+    def __init__(self):
+        self.__read__()
+
+    def __read__(self):
+        self.scaler.fit(open("absent.csv"))
+
+model = Net()
+optimizer = torch.optim.Adam(model.parameters())
+for x, y in torch.utils.data.DataLoader(Table(), 48):
+"""
+    project.write("train.py", "from models import Net\n" + ABSENT + script + STEP)
+    assert facts(project.scan("models.py")) == ("audited", 48, "cross_entropy")

@@ -119,3 +119,69 @@ def test_other_frameworks_and_factories_for_users_do_not_fail_a_folder(repo):
     assert done.returncode == 0
     assert "ported" not in done.stdout
     assert "SyntaxWarning" not in done.stderr
+
+
+def test_an_optional_command_is_not_chosen(repo):
+    repo.write("models.py", NET)
+    flags = (
+        "import argparse\nparser = argparse.ArgumentParser()\nparser.add_subparsers(dest='job').add_parser('export')\n"
+    )
+    repo.write("train.py", TRAIN + flags + "if parser.parse_args().job is None:\n    fit(Net(), 24)\n")
+    assert repo.scan("models.py").setup("Net", "loss") == "cross_entropy"
+
+
+def test_a_launch_command_is_followed_if_the_defaults_leave_out_a_part(repo):
+    holder = """
+class Holder(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.head = body, nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.head(self.body(x))
+"""
+    script = """
+import argparse
+from models import Holder
+parser = argparse.ArgumentParser()
+parser.add_argument("--sizes", type=int, nargs="+")
+parser.add_argument("--rows", type=int, default=2)
+flags = parser.parse_args()
+body = Net(*flags.sizes)
+model = Holder(body)
+if flags.rows > 2:
+    fit(model, flags.rows)
+"""
+    repo.write("models.py", NET + holder)
+    repo.write("train.py", TRAIN + script)
+    repo.write("scripts/a_export.sh", "python train.py --sizes 8 4 --rows 1\n")
+    repo.write("scripts/a_train.sh", "python train.py --sizes 8 4 --rows 24\n")
+    assert repo.scan("models.py:Holder").setup("Holder", "batch_size") == 24
+
+
+def test_a_module_that_its_package_registers_is_run_once(repo):
+    registry = "SEEN = set()\ndef register(kind):\n    assert kind.__name__ not in SEEN\n    SEEN.add(kind.__name__)\n    return kind\n"
+    repo.write("zoo/registry.py", registry)
+    repo.write("zoo/__init__.py", "from .nets import Net\n")
+    repo.write("zoo/nets.py", "from .registry import register\n@register" + NET)
+    assert repo.scan("zoo/nets.py").model("Net")["status"] == "audited"
+
+
+def test_a_python_config_that_inherits_nothing(repo):
+    repo.write("models.py", NET)
+    repo.write("configs/small.py", "model = dict(type='Net')\noptimizer = dict(rows=24)\n", imports=False)
+    script = "import argparse, runpy\nparser = argparse.ArgumentParser()\nparser.add_argument('config')\n"
+    repo.write(
+        "train.py", TRAIN + script + "fit(Net(), runpy.run_path(parser.parse_args().config)['optimizer']['rows'])\n"
+    )
+    assert repo.scan("models.py").setup("Net", "batch_size") == 24
+
+
+def test_a_script_that_breaks_down_in_a_librarys_pipeline_leaves_a_gap(repo):
+    repo.write("models.py", NET)
+    repo.write(
+        "train.py", "import importlib, models, zipfile\nif __name__ == '__main__':\n    zipfile.ZipFile('absent')\n"
+    )
+    repo.write("configs/net.yaml", "type: Net\n")
+    model = repo.scan("models.py").model("Net")
+    assert model["status"] == "partial" and "absent" in model["reason"]
