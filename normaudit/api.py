@@ -12,7 +12,7 @@ from torch import fx, nn
 from normaudit.catalogue import UNKNOWN_BATCH_SIZE, rule_names
 from normaudit.findings import SEVERITIES, AuditError, Fact, Report, Severity
 from normaudit.inputs.entries import find_example, has_lazy, materialize_lazy
-from normaudit.inputs.search import parameters_of
+from normaudit.inputs.signatures import parameters_of
 from normaudit.live.session import Watch
 from normaudit.live.settings import settings_for
 from normaudit.options import CONVERSIONS, Options

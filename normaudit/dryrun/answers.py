@@ -20,7 +20,8 @@ from normaudit.dryrun.snapshots import Snapshots
 from normaudit.findings import AuditError, Evidence, Fact, Gap
 from normaudit.infer.phases import views_in
 from normaudit.inputs.entries import has_forward, has_lazy, is_model, materialize_lazy
-from normaudit.inputs.search import Search, parameters_of
+from normaudit.inputs.search import Search
+from normaudit.inputs.signatures import parameters_of
 from normaudit.inputs.sizing import Run, fit
 from normaudit.observe.events import BatchDrawn, ModelCall
 from normaudit.observe.observer import Answer

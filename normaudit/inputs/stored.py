@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from normaudit.findings import AuditError
 from normaudit.inputs import tensor_files
-from normaudit.inputs.search import as_call, parameters_of
+from normaudit.inputs.signatures import as_call, parameters_of
 from normaudit.trace import frames
 from normaudit.trace.example import Call, Example, map_tensors, tensors_in
 

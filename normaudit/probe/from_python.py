@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from normaudit.findings import AuditError, Fact, Setup
 from normaudit.inputs import stored
 from normaudit.inputs.entries import find_example, has_lazy, materialize_lazy
-from normaudit.inputs.search import parameters_of
+from normaudit.inputs.signatures import parameters_of
 from normaudit.options import Options
 from normaudit.probe.given_loss import GivenLoss, read_loss, targets_wanted
 from normaudit.probe.subject import Subject

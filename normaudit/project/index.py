@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 import os
 import re
-import shlex
-import string
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
@@ -14,6 +12,7 @@ from os.path import commonpath
 from pathlib import Path
 
 from normaudit.findings import AuditError
+from normaudit.project import launches
 from normaudit.project.files import (
     CONFIG_SUFFIXES,
     DOCUMENT_SUFFIXES,
@@ -342,20 +341,10 @@ class Project:
         for path in sorted(
             documents, key=lambda p: (nearness(p, script), p.suffix in SHELL_SUFFIXES, "train" in p.stem), reverse=True
         ):
-            text = self.text(path)
-            for match in re.finditer(
-                r"\b(?:python[\d.]*|torchrun|accelerate|deepspeed) (?:\\ *\n(?: *#.*\n)*|[^\n`])*", text
-            ):
-                try:
-                    command = _with_variables(re.sub(r"\\ *\n( *#.*\n)*", " ", match[0]), text[: match.start()])
-                    words = shlex.split(command, comments=True)
-                except ValueError:
-                    continue
-                files = [f"{m.replace('.', '/')}.py" for flag, m in zip(words, words[1:]) if flag == "-m"]
-                files += [word.lstrip("./") for word in words if word.endswith(".py")][:1]
-                if any(self._is_named_by(script, name, path) for name in files):
-                    commands.append((path, text.count("\n", 0, match.start()) + 1, words))
-        return [command for command in commands if not _only_evaluates(command[2])] or commands
+            for line, words in launches.commands_in(self.text(path)):
+                if any(self._is_named_by(script, name, path) for name in launches.scripts_in(words)):
+                    commands.append((path, line, words))
+        return [command for command in commands if not launches.only_evaluates(command[2])] or commands
 
     def _is_named_by(self, script: Path, name: str, document: Path) -> bool:
         """A package may list a folder beside it as one of its own, so a name that leads nowhere may lose its head."""
@@ -383,21 +372,6 @@ class Project:
 def _is_other_framework(imports: Iterable[str]) -> bool:
     packages = {name.split(".")[0] for name in imports}
     return not packages.isdisjoint(_OTHER_FRAMEWORKS) and not any(map(_USES_TORCH.search, packages))
-
-
-def _only_evaluates(command: list[str]) -> bool:
-    """It throws a switch such as `--evaluate` or `--test-only`."""
-    switches = (word for word, following in zip(command, [*command[1:], "-"]) if following.startswith("-"))
-    return any(word.startswith("--") and _EVALUATES.match(word[2:]) and "=" not in word for word in switches)
-
-
-def _with_variables(command: str, before: str) -> str:
-    """Fills in the shell variables that the lines before it set to one plain word. Any other stays as it is."""
-    assigned = dict(re.findall(r"(?m)^[ \t]*(?:export +)?(\w+)=(.*?)[ \t]*(?: #.*)?$", before))
-    plain = {
-        name: word[2] for name, text in assigned.items() if (word := re.fullmatch(r"""(["']?)([\w./+-]+)\1""", text))
-    }
-    return string.Template(command).safe_substitute(plain)
 
 
 def nearness(path: Path, other: Path) -> tuple[int, int]:

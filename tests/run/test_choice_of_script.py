@@ -160,7 +160,13 @@ if flags.rows > 2:
 
 
 def test_a_module_that_its_package_registers_is_run_once(repo):
-    registry = "SEEN = set()\ndef register(kind):\n    assert kind.__name__ not in SEEN\n    SEEN.add(kind.__name__)\n    return kind\n"
+    registry = """
+        SEEN = set()
+        def register(kind):
+            assert kind.__name__ not in SEEN
+            SEEN.add(kind.__name__)
+            return kind
+    """
     repo.write("zoo/registry.py", registry)
     repo.write("zoo/__init__.py", "from .nets import Net\n")
     repo.write("zoo/nets.py", "from .registry import register\n@register" + NET)
