@@ -31,7 +31,7 @@ def call_placeholder(runtime: Runtime, function: Placeholder, args: tuple[Any, .
         _refuse_in_model(function, args, kwargs)
     else:
         _note_training(runtime, function, name, args)
-    if isinstance(first, type | types.FunctionType):
+    if isinstance(first, type | types.FunctionType) and function._loader is None:
         # A command-line library runs its argument. Anything else that is given one is a decorator.
         return runtime.call_with_defaults(first) if package and name in _RUNS_ITS_ARGUMENT else first
     if name in ("trange", "range"):

@@ -127,7 +127,7 @@ class Guesser:
         reached = set(upstream(failed)) if failed else set()
         ops = self.slot_ops(guess, trace)
         blamed = [slot for slot in guess if reached.intersection(ops[slot])] or list(guess)
-        for slot in blamed if len(guess[0].shape) == 3 else ():
+        for slot in blamed if guess and len(guess[0].shape) == 3 else ():
             if slot.role == "index" and slot.label.startswith(("target", "label")):
                 yield from (_swapped(guess, slot, replace(slot, role=role)) for role in TARGET_ROLES)
         options = [[(slot, new) for new in self._alternatives(slot, failed, message, have, want)] for slot in blamed]

@@ -113,7 +113,10 @@ class DryRun:
         self.writes.describe(event)
         event.in_training_loop = self.runtime.skips.in_training_loop > 0
         with self.tensors.not_building():
-            answer = self._answers(event, call, run)
+            try:
+                answer = self._answers(event, call, run)
+            except Exception as error:  # noqa: BLE001  (the script goes on, and must not be blamed for a fault of ours)
+                raise frames.blame(error) from None
         if self.observer.calls == self.job.stop_at_call:
             if event.grad_enabled:
                 self.observer.note_backward(gap=self.job.crash)

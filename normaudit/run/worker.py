@@ -22,7 +22,6 @@ import torch
 from normaudit import guard
 from normaudit.dryrun.runtime import Runtime
 from normaudit.dryrun.transcribe import transcribe
-from normaudit.findings import AuditError
 from normaudit.probe.arithmetic import use_built_in_kernels
 from normaudit.probe.subject import Phases, Subject
 from normaudit.project.candidates import Candidate
@@ -49,19 +48,9 @@ def _deliver(pipe: Connection, task: Task, candidate: Candidate, name: str, phas
         result = task([partial(with_options, phase) for phase in phases])
     except Runtime.errors as error:
         _show_traceback()
-        pipe.send(Settled(candidate, name, error=_blamed(error)))
+        pipe.send(Settled(candidate, name, error=frames.blame(error)))
     else:
         pipe.send(Settled(candidate, name, result))
-
-
-def _blamed(error: BaseException) -> AuditError:
-    """An error that passed through none of the user's code, and is not one that we raise on purpose, is ours."""
-    described = frames.describe(error)
-    if isinstance(error, AuditError | MemoryError) or described.location:
-        return described
-    return AuditError(
-        f"normaudit itself failed ({described.message}); please report it, with the output of NORMAUDIT_DEBUG=1"
-    )
 
 
 def _show_traceback() -> None:
@@ -106,7 +95,7 @@ def work(
         pipe.send(Subjects(dry_run, tracker.files, partial(_deliver, pipe, task)).deliver_all())
     except BaseException as error:  # noqa: BLE001  (whatever ends the user's code is the parent's to report)
         _show_traceback()
-        pipe.send(Stopped(_blamed(error), error is dry_run.flags.error))
+        pipe.send(Stopped(frames.blame(error), error is dry_run.flags.error))
     pipe.send(Done(tracker.finish()))
     os._exit(0)
 

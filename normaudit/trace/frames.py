@@ -122,3 +122,13 @@ def describe(error: BaseException) -> AuditError:
         return AuditError(f"the model needs {package}, whose import failed; install or repair it", location)
     text = " ".join(re.sub(r"\x1b\[[\d;]*m", "", str(error)).split())[:300]
     return AuditError(f"{type(error).__name__}: {text}" if text else type(error).__name__, location)
+
+
+def blame(error: BaseException) -> AuditError:
+    """An error that passed through none of the user's code, and is not one that we raise on purpose, is ours."""
+    described = describe(error)
+    if isinstance(error, AuditError | MemoryError) or described.location:
+        return described
+    return AuditError(
+        f"normaudit itself failed ({described.message}); please report it, with the output of NORMAUDIT_DEBUG=1"
+    )

@@ -266,3 +266,13 @@ for x, y in torch.utils.data.DataLoader(Table(), 48):
 """
     project.write("train.py", "from models import Net\n" + ABSENT + script + STEP)
     assert facts(project.scan("models.py")) == ("audited", 48, "cross_entropy")
+
+
+@pytest.mark.parametrize("given", ["x.type(torch.FloatTensor)", "None"])
+def test_an_input_that_is_no_tensor_and_no_placeholder(project, given):
+    start = "from models import Net\nmodel = Net()\noptimizer = torch.optim.Adam(model.parameters())\n"
+    loop = f"for x, y in torch.utils.data.DataLoader(Files(), 48):\n    x = {given}\n"
+    project.write("train.py", start + ABSENT + loop + STEP)
+    scan = project.scan("models.py")
+    assert scan.setup("Net", "batch_size") == 48
+    assert "normaudit itself" not in str(scan.models)
