@@ -26,9 +26,9 @@ from normaudit.trace.table import Kind, identify
 from normaudit.trace.unseen import placeholders_in
 
 _READS_NO_VALUES = frozenset(
-    "dim size shape dtype device ndim numel nelement is_cuda is_meta is_leaf is_floating_point is_complex is_sparse "
-    "is_nested is_contiguous layout grad grad_fn requires_grad element_size data_ptr untyped_storage stride len hash "
-    "storage_offset data detach set _base _version _has_compatible_shallow_copy_type t T transpose".split()
+    "dim size shape dtype device ndim numel nelement is_cpu is_cuda is_meta is_leaf is_floating_point is_complex "
+    "is_sparse is_nested is_contiguous layout grad grad_fn requires_grad element_size data_ptr untyped_storage stride "
+    "len hash storage_offset data detach set _base _version _has_compatible_shallow_copy_type t T transpose".split()
 )
 _CPU = torch.device("cpu")
 _COPIES = frozenset({"clone", "to", "float", "half", "bfloat16", "double"})

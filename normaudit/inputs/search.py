@@ -6,6 +6,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -115,7 +116,7 @@ class Search:
                 credit = (score[0], 0.0) if is_informed and number < 2 else None
                 yield min(score, lead.credit or score) if is_owed else score, _Lead(guess, failure, credit)
 
-    def _attempt(self, example: Example, run: Run | None = None) -> Trace:
+    def _attempt(self, example: Example) -> Trace:
         """Once a search has grown costly, only a guess whose shapes fit is run with its values."""
         if self.work > _REAL_WORK:
             with Hollow():
@@ -123,11 +124,16 @@ class Search:
             self.work += 0.02 * cost(trace) + _OVERHEAD * len(trace.ops)
             if trace.error:
                 return trace
-        trace = (run or self._run)(example)
+        trace = self._run(example)
         products = (op.numel * op.inputs[0].shape[-1] for op in trace.of(Kind.PRODUCT) if op.inputs[0].shape)
         weights = (30 * op.weight.numel for op in trace.layers if op.weight)  # which a small input must still read
         self.work += cost(trace) + sum(products) + sum(weights) + _OVERHEAD * len(trace.ops)
         return trace
+
+    def _fits(self, guess: Guess) -> bool:
+        """For a variant of a guess that has run, whose shapes are all that is in doubt."""
+        with Hollow() if self.work > _REAL_WORK else nullcontext():
+            return record(self.model, self.guesser.example(guess)).error is None
 
     def _shortened(self, guess: Guess, trace: Trace) -> Guess:
         """With fewer steps of a sequence or a spectrogram, if it is costly and the model allows."""
@@ -135,7 +141,7 @@ class Search:
         for dim in (dim for dim, size in enumerate(shape) if len(shape) == 2 and size > 2 * STEPS):
             short = (*shape[:dim], STEPS, *shape[dim + 1 :])
             shorter = tuple(replace(slot, shape=short) if slot.shape == shape else slot for slot in guess)
-            if not self._attempt(self.guesser.example(shorter), partial(record, self.model)).error:
+            if self._fits(shorter):
                 return shorter
         return guess
 
@@ -148,7 +154,7 @@ class Search:
             return replace(slot, high=min(rows)) if rows and slot.role in ("tokens", "index") else slot
 
         wider = tuple(map(widened, guess))
-        works = wider == guess or not self._attempt(self.guesser.example(wider), partial(record, self.model)).error
+        works = wider == guess or self._fits(wider)
         return wider if works else guess
 
 

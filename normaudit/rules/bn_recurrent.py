@@ -10,6 +10,7 @@ from normaudit.trace.graph import Op
 from normaudit.trace.queries import descends, downstream, is_weightless, upstream, weights_of
 
 _ADVICE = "use LayerNorm over the features (GroupNorm for maps), or give each step its own statistics"
+_MIN_GAP_OF_TWO = 0.05
 
 
 def check(examination: Examination) -> Iterator[Hit]:
@@ -21,6 +22,8 @@ def check(examination: Examination) -> Iterator[Hit]:
             continue  # statistics for each step; the last set also serves longer sequences, as published
         if len(calls) > 1 and _is_recurrence(calls):
             gap = statistics_gap(calls, examination)
+            if len(calls) == 2 and gap < _MIN_GAP_OF_TWO:
+                continue  # a block that is used twice, on inputs that are alike
             cause = (
                 f"one set of running statistics serves all {len(calls)} steps of a recurrence, whose own statistics "
                 f"differ from it by up to {short(gap)} standard deviations, so eval mode will not match training"

@@ -276,3 +276,24 @@ def test_an_input_that_is_no_tensor_and_no_placeholder(project, given):
     scan = project.scan("models.py")
     assert scan.setup("Net", "batch_size") == 48
     assert "normaudit itself" not in str(scan.models)
+
+
+def test_a_costly_search_leaves_a_huge_model_sketched(repo):
+    model = """
+class Wide(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(*(nn.Linear(8192, 8192) for _ in range(4)))
+        self.kinds = nn.Embedding(50, 8192)
+
+    def forward(self, x, y):
+        return self.layers(x[:, None].expand(-1, 64, -1) + self.kinds(y)[:, None])
+
+model = Wide()
+optimizer = torch.optim.Adam(model.parameters())
+for x, y in torch.utils.data.DataLoader(Files(), 4):
+    model(x, y).mean().backward()
+    optimizer.step()
+"""
+    repo.write("train.py", ABSENT + model)
+    assert repo.scan("train.py").setup("Wide", "sketched")
