@@ -77,6 +77,15 @@ def _prefer_own_folders(project: Project, roots: list[Path]) -> None:
                 sys.modules[folder.name] = importlib.util.module_from_spec(spec)
 
 
+def _leads_to(module: str, path: Path) -> bool:
+    """A folder's name may be no name of a package, or that of another one."""
+    try:
+        spec = importlib.util.find_spec(module)
+    except (ImportError, ValueError):
+        return False
+    return spec is not None and spec.origin is not None and Path(spec.origin).resolve() == path
+
+
 def evaluate(code: types.CodeType, scope: dict[str, Any]) -> None:
     if inspect.iscoroutine(cells := eval(code, scope)):  # Jupyter allows `await`
         importlib.import_module("asyncio").run(cells)
@@ -101,10 +110,10 @@ class Script:
         seed_everything()
         if (path := self.job.script) is None:
             return
-        package = self.scope.get("__package__")
-        if package and not self.project.outline(path).is_script:
+        name = f"{self.scope.get('__package__')}.{path.stem}".removesuffix(".__init__")
+        if self.scope.get("__package__") and not self.project.outline(path).is_script and _leads_to(name, path):
             # Its package may import it too, and a registry refuses a class that comes twice.
-            self.scope = vars(importlib.import_module(f"{package}.{path.stem}".removesuffix(".__init__")))
+            self.scope = vars(importlib.import_module(name))
         else:
             evaluate(self.runtime.compile(path), self.scope)
         has_trained = self.runtime.observer.backwards

@@ -1,5 +1,6 @@
 """Which script, flags and config a scan takes for the ones that train a model."""
 
+import pytest
 from programs import FIT, NET
 
 TRAIN = "from models import *\n" + FIT
@@ -191,3 +192,10 @@ def test_a_script_that_breaks_down_in_a_librarys_pipeline_leaves_a_gap(repo):
     repo.write("configs/net.yaml", "type: Net\n")
     model = repo.scan("models.py").model("Net")
     assert model["status"] == "partial" and "absent" in model["reason"]
+
+
+@pytest.mark.parametrize("folder", ["v1.0", "json"])
+def test_a_module_whose_package_cannot_be_imported_by_its_name(repo, folder):
+    repo.write(f"{folder}/extras.py", "")
+    repo.write(f"{folder}/decoder.py", "from . import extras\n" + NET)
+    assert repo.scan(f"{folder}/decoder.py").model("Net")["status"] == "audited"
