@@ -291,6 +291,13 @@ class Plan:
                 Declined(advice, finding.modules, finding.rule, finding.location, finding.severity == "note")
             )
 
+    def drop_idle_inits(self) -> None:
+        """Those of a bias that another change removes."""
+        removed = {
+            f"{c.path}.bias".lstrip(".") for c in self.changes if isinstance(c, SetArgument) and c.name == "bias"
+        }
+        self.changes = [c for c in self.changes if not (isinstance(c, Reinitialize) and c.path in removed)]
+
     def leave_out(self, change: Change, reason: str) -> None:
         """For a minor change."""
         if change.finding:

@@ -41,6 +41,7 @@ from normaudit.rewrite.changes import (
     MakeModuleList,
     NormalizeRecurrent,
     Plan,
+    Reinitialize,
     SetArgument,
     SetMode,
     SwapNorm,
@@ -116,13 +117,10 @@ class Planner:
             return not self.examination.model.get_submodule(path).training
 
     def repairs(self, findings: Iterable[Finding]) -> Plan:
-        def swaps_first(finding: Finding) -> tuple[bool, bool]:
-            remedy = finding.remedy
-            return not (remedy and isinstance(remedy.repair, ReplaceNorm)), finding.rule not in (
-                "norm-sequence-leak",
-                "bn-recurrent",
-                "bn-shared-domains",
-            )
+        def swaps_first(finding: Finding) -> tuple[bool, bool, bool]:
+            swaps = finding.remedy and isinstance(finding.remedy.repair, ReplaceNorm)
+            is_special = finding.rule in ("norm-sequence-leak", "bn-recurrent", "bn-shared-domains")
+            return not swaps, not is_special, finding.rule == "redundant-bias"  # which depends on all the others
 
         for finding in sorted(
             (f for f in findings if f.rule not in NOTICES and (not self.request.wanted or self.request.wanted(f))),
@@ -139,6 +137,7 @@ class Planner:
                         self.plan.changes.append(change)
             except CannotEdit as reason:
                 self.plan.decline(str(reason), finding)
+        self.plan.drop_idle_inits()
         self.plan.changes += plan_norms.standardizations(self.examination, self.plan.changes)
         return with_notes(self.plan, self.examination, self.request.to)
 
@@ -218,12 +217,28 @@ class Planner:
             raise CannotEdit("the loader is not part of the model")
         return [DropLast(finding=finding, loader=loader)]
 
+    def _can_lose_their_bias(self, layers: list[Op]) -> list[Op]:
+        """In source it is all or none, since one line builds them."""
+        redrawn = {change.path for change in self.plan.changes if isinstance(change, Reinitialize)}
+
+        def obstacle(layer: Op) -> str | None:
+            if any(self._swapped([user.path]) for user in consumers(layer)):
+                return "some of the norms after this line are being replaced"
+            is_zero = (
+                layer.weight and not self.examination.weights(layer.weight).rms and layer.weight.path not in redrawn
+            )
+            return "the layer's weights start at zero, so its bias is all that it gives" if is_zero else None
+
+        free = [layer for layer in layers if not obstacle(layer)]
+        if free != layers and (self.request.for_source or not free):
+            raise CannotEdit(next(filter(None, map(obstacle, layers))))
+        return free
+
     def _set_argument(self, finding: Finding, repair: PassArgument, ops: list[Op]) -> list[Change]:
         name = repair.name
         if name == "bias" and self._swapped(user.path for op in ops for user in consumers(op)):
             return []  # the bias is redundant only before BatchNorm
-        if name == "bias" and any(self._swapped([user.path]) for op in ops for user in consumers(op)):
-            raise CannotEdit("some of the norms after this line are being replaced")
+        ops = self._can_lose_their_bias(ops) if name == "bias" else ops
         changes: list[Change] = []
         for op in ops:
             swap = next((c for c in self.plan.changes if isinstance(c, SwapNorm) and c.path == op.path), None)
