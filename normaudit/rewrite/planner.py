@@ -219,6 +219,8 @@ class Planner:
 
     def _can_lose_their_bias(self, layers: list[Op]) -> list[Op]:
         """In source it is all or none, since one line builds them."""
+        if self._swapped(user.path for layer in layers for user in consumers(layer)):
+            return []  # the bias is redundant only before BatchNorm
         redrawn = {change.path for change in self.plan.changes if isinstance(change, Reinitialize)}
 
         def obstacle(layer: Op) -> str | None:
@@ -229,15 +231,14 @@ class Planner:
             )
             return "the layer's weights start at zero, so its bias is all that it gives" if is_zero else None
 
-        free = [layer for layer in layers if not obstacle(layer)]
-        if free != layers and (self.request.for_source or not free):
-            raise CannotEdit(next(filter(None, map(obstacle, layers))))
+        blocked = {layer: reason for layer in layers if (reason := obstacle(layer))}
+        free = [layer for layer in layers if layer not in blocked]
+        if blocked and (self.request.for_source or not free):
+            raise CannotEdit(next(iter(blocked.values())))
         return free
 
     def _set_argument(self, finding: Finding, repair: PassArgument, ops: list[Op]) -> list[Change]:
         name = repair.name
-        if name == "bias" and self._swapped(user.path for op in ops for user in consumers(op)):
-            return []  # the bias is redundant only before BatchNorm
         ops = self._can_lose_their_bias(ops) if name == "bias" else ops
         changes: list[Change] = []
         for op in ops:

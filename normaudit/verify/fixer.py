@@ -175,7 +175,6 @@ def _settle(plan: Plan, examination: Examination, request: Request, effort: str,
         if not more:
             return not left
         plan.changes += more
-        plan.drop_idle_inits()
     return False
 
 

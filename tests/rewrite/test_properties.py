@@ -79,8 +79,8 @@ def fixed_and_settled(architecture, to="auto"):
     return first
 
 
-@settings(max_examples=25)
-@given(architectures, st.sampled_from(["auto", "gn", "ln", "in", "nf", "frozen", "sync"]))
+@settings(max_examples=40)
+@given(architectures, st.sampled_from(["auto", "auto", "gn", "ln", "in", "nf", "frozen", "sync"]))
 def test_a_fix_settles_or_changes_nothing(architecture, to):
     fixed_and_settled(architecture, to)
 
